@@ -1,0 +1,1 @@
+"""The `kvevict` command, and what it adds to vLLM's HTTP server."""

@@ -1,0 +1,28 @@
+"""The `kvevict` command."""
+
+import argparse
+import importlib
+import sys
+from importlib.metadata import version
+
+COMMANDS = {
+    "serve": ("kvevict_server.serve", "start vLLM's OpenAI-compatible server with eviction on"),
+    "policies": ("kvevict_server.listing", "list the eviction policies, with defaults and cost"),
+}
+"""Each module has `main(argv)`, and is imported only when its command runs."""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="kvevict",
+        description="Per-request KV-cache eviction for vLLM.",
+        epilog="commands:\n" + "\n".join(f"  {k:10}{v[1]}" for k, v in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=version("vllm-kvevict"))
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see below")
+    command = parser.parse_args(sys.argv[1:2]).command
+    try:
+        importlib.import_module(COMMANDS[command][0]).main(sys.argv[2:])
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,33 @@
+"""`kvevict policies`"""
+
+import argparse
+
+from rich.console import Console
+from rich.table import Table
+
+from vllm_kvevict import policies
+from vllm_kvevict.policies import History, Policy
+
+EXAMPLE_CAPACITY = 1024
+
+
+def _cost(policy: Policy, window: int) -> str:
+    queries = policy.num_queries(window)
+    reads = {
+        History.ALL: "every query; no prefix-cache hits",
+        History.OUTPUT: "every output query",
+        History.NONE: f"{queries or 'no'} {'queries' if queries > 1 else 'query'} an eviction",
+    }[policy.history]
+    return reads + ("; needs --kv-uneven" if policy.uneven else "")
+
+
+def main(argv: list[str]) -> None:
+    argparse.ArgumentParser(prog="kvevict policies", description=__doc__).parse_args(argv)
+    caption = f"Default kv_window and kv_pool at kv_capacity {EXAMPLE_CAPACITY}."
+    table = Table("policy", "keeps", "window", "pool", "cost", caption=caption, box=None)
+    table.columns[0].no_wrap = True
+    for name, policy in policies.registry().items():
+        window = policy.default_window(EXAMPLE_CAPACITY)
+        table.add_row(name, policy.summary, str(window), str(policy.pool), _cost(policy, window))
+    table.add_row(policies.NONE, "everything", "", "", "")
+    Console(markup=False).print(table)

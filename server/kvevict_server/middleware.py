@@ -1,0 +1,51 @@
+"""Follows each HTTP request through vLLM's own routes: reads its fields, and adds its block."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
+
+from kvevict_server.body import read_body
+from kvevict_server.response import BlockWriter
+from vllm_kvevict.engine import exchange
+from vllm_kvevict.engine.admission import check_early
+from vllm_kvevict.engine.hooks import around
+
+
+@functools.cache
+def _install() -> None:
+    # Unlike the other routes, this one only calls the engine once its stream has begun.
+    @around(OpenAIServingResponses, "_generate_with_builtin_tools")
+    def _(generate: Callable[..., Any], self: Any, **kwargs: Any) -> Any:
+        check_early(self.engine_client, kwargs["engine_input"], kwargs["sampling_params"])
+        return generate(self, **kwargs)
+
+
+class EvictionMiddleware:
+    """It answers nothing itself and reads only what a route reads, so `--api-key` comes first."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+        _install()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["method"] != "POST":
+            return await self.app(scope, receive, send)
+        http, chunks = exchange.Exchange(), list[bytes]()
+
+        async def receive_and_read() -> Message:
+            message = await receive()
+            if message["type"] == "http.request":
+                chunks.append(message.get("body", b""))
+                if not message.get("more_body"):
+                    read_body(b"".join(chunks), http)
+                    chunks.clear()
+            return message
+
+        token = exchange.current.set(http)
+        try:
+            await self.app(scope, receive_and_read, BlockWriter(send, http.tally))
+        finally:
+            exchange.current.reset(token)

@@ -1,0 +1,73 @@
+"""Adds the `kv_eviction` block to a JSON response, or to the last data chunk of a stream."""
+
+import json
+from dataclasses import asdict
+
+from starlette.datastructures import MutableHeaders
+from starlette.types import Message, Send
+
+from vllm_kvevict.engine.exchange import Tally
+from vllm_kvevict.schedule import Usage
+
+DATA = b"data: {"
+
+
+def _with_block(document: bytes, usage: Usage) -> bytes:
+    """Append to a JSON object, leaving the bytes that vLLM wrote as they are."""
+    block = json.dumps(asdict(usage), separators=(",", ":")).encode()
+    return b'%s,"kv_eviction":%s}' % (document.rstrip()[:-1], block)
+
+
+def _last_chunk_with_block(events: bytes, usage: Usage) -> bytes:
+    lines = events.split(b"\n")
+    for i in reversed(range(len(lines))):
+        if lines[i].startswith(DATA):
+            lines[i] = _with_block(lines[i], usage)
+            break
+    return b"\n".join(lines)
+
+
+class BlockWriter:
+    """An ASGI `send`. A stream's chunk is only held back once all its sequences have finished."""
+
+    def __init__(self, send: Send, tally: Tally) -> None:
+        self.send, self.tally = send, tally
+        self.start: Message | None = None
+        self.streaming, self.held = False, b""
+
+    async def __call__(self, message: Message) -> None:
+        usage = self.tally.usage
+        if message["type"] == "http.response.start":
+            kind = MutableHeaders(scope=message).get("content-type", "")
+            self.streaming = kind.startswith("text/event-stream")
+            if usage and message["status"] == 200 and kind.startswith("application/json"):
+                self.start = message
+                return
+        elif message["type"] == "http.response.body" and usage:
+            if self.start:
+                return await self._send_json(self.start, message, usage)
+            if self.streaming:
+                message = message | {"body": self._release(message, usage)}
+        await self.send(message)
+
+    async def _send_json(self, start: Message, message: Message, usage: Usage) -> None:
+        self.held += message.get("body", b"")
+        if not message.get("more_body"):
+            body = _with_block(self.held, usage) if self.held.startswith(b"{") else self.held
+            MutableHeaders(scope=start)["content-length"] = str(len(body))
+            await self.send(start)
+            await self.send(message | {"body": body})
+
+    def _release(self, message: Message, usage: Usage) -> bytes:
+        """The part of the stream that can go out now."""
+        body, held = message.get("body", b""), self.held
+        self.held = b""
+        if not message.get("more_body"):
+            return _last_chunk_with_block(held + body, usage)
+        if self.tally.unfinished:
+            return held + body
+        if body.startswith(DATA) or b"\n" + DATA in body:
+            self.held = body
+            return held
+        self.held = held + body  # [DONE], or a comment that keeps the connection alive
+        return b""

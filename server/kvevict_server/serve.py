@@ -1,0 +1,79 @@
+"""`kvevict serve`: `vllm serve`, with flags for the plugin's settings."""
+
+import argparse
+import os
+import sys
+from typing import Any
+
+from vllm_kvevict.errors import SettingError
+from vllm_kvevict.settings import SERVER_KEYS, read_server
+from vllm_kvevict.version import require_supported_vllm
+
+PLUGINS = ("kvevict", "kvevict_cpu")
+
+
+def flag(key: str) -> str:
+    return "--kv-" + key.replace("_", "-")
+
+
+def _add_flags(parser: Any) -> None:
+    group = parser.add_argument_group("Eviction")
+    for key, about in SERVER_KEYS.items():
+        action = argparse.BooleanOptionalAction if key == "uneven" else "store"
+        group.add_argument(flag(key), dest=f"kvevict_{key}", action=action, help=about["summary"])
+
+
+def _usage(command: str) -> str:
+    return f"kvevict {command} MODEL [--kv-* flags] [any `vllm serve` flag]"
+
+
+def parse(command: str, argv: list[str]) -> argparse.Namespace:
+    """Parse with vLLM's own parser, and move our flags into `additional_config`."""
+    if {"-h", "--help"} & set(argv):
+        epilog = "Most are defaults for request fields. For vLLM's flags, see `vllm serve --help`."
+        ours = argparse.ArgumentParser(usage=_usage(command), epilog=epilog)
+        for key, about in SERVER_KEYS.items():
+            switch = {"action": "store_true"} if key == "uneven" else {"metavar": "X"}
+            ours.add_argument(flag(key), help=about["summary"], **switch)  # type: ignore[arg-type]
+        ours.parse_args(["--help"])
+    try:
+        require_supported_vllm()
+    except RuntimeError as error:
+        sys.exit(f"kvevict: {error}")
+    if "VLLM_PLUGINS" in os.environ:  # a list that would otherwise leave us out, silently
+        os.environ["VLLM_PLUGINS"] = ",".join([os.environ["VLLM_PLUGINS"], *PLUGINS])
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.entrypoints.common.startup import cli_env_setup
+    from vllm.logger import configure_logging_from_args
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    cli_env_setup()
+    parser = FlexibleArgumentParser(prog="kvevict", usage=_usage(command))
+    serve = ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
+    serve.prog, serve.usage = f"kvevict {command}", _usage(command)
+    _add_flags(serve)
+    args = parser.parse_args(["serve", *argv])
+    given = {k: v for k in SERVER_KEYS if (v := vars(args).pop(f"kvevict_{k}")) is not None}
+    others = args.additional_config or {}
+    try:
+        read_server(others.get("kvevict", {}))
+        config = others.get("kvevict", {}) | given
+        read_server(config)
+    except SettingError as error:
+        serve.error(
+            f"{flag(error.field) if error.field in given else '--additional-config'}: {error}"
+        )
+    args.additional_config = others | {"kvevict": config}
+    configure_logging_from_args(args)
+    ServeSubcommand().validate(args)
+    return args
+
+
+def main(argv: list[str]) -> None:
+    args = parse("serve", argv)
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+
+    try:
+        ServeSubcommand.cmd(args)
+    except SettingError as error:
+        sys.exit(f"kvevict: the server's defaults cannot work: {error}")

@@ -1,0 +1,73 @@
+"""Real vLLM engines, in this process."""
+
+import contextlib
+import gc
+
+
+@contextlib.contextmanager
+def offline(model, pool=8192, kvevict=(), **options):
+    """`kvevict=None` leaves the plugin off."""
+    from vllm import LLM
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    defaults = {
+        "dtype": "float32",
+        "max_model_len": 4096,
+        "max_num_seqs": 32,
+        "max_num_batched_tokens": 1024,
+        "block_size": 16,
+        "num_gpu_blocks_override": pool // 16 + 1,  # vLLM keeps one block back
+        "additional_config": {} if kvevict is None else {"kvevict": dict(kvevict)},
+    }
+    llm = LLM(model, **defaults | options)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+        del llm
+        cleanup_dist_env_and_memory()
+        gc.collect()
+
+
+def scheduler(llm):
+    return llm.llm_engine.engine_core.engine_core.scheduler
+
+
+def evictor(llm):
+    return llm.llm_engine.model_executor.driver_worker.worker.evictor
+
+
+def blocks_in_use(llm):
+    pool = scheduler(llm).kv_cache_manager.block_pool
+    return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
+
+
+def params(fields=None, max_tokens=40, **options):
+    from vllm import SamplingParams
+
+    defaults = {"temperature": 0, "logprobs": 5, "ignore_eos": True}
+    return SamplingParams(max_tokens=max_tokens, extra_args=fields, **defaults | options)
+
+
+def generate(llm, cases, **options):
+    """Run (prompt, fields) pairs as one batch."""
+    prompts = [{"prompt_token_ids": prompt} for prompt, _ in cases]
+    return llm.generate(prompts, [params(fields, **options) for _, fields in cases], use_tqdm=False)
+
+
+def steps(llm, cases, **options):
+    """Run (prompt, fields) pairs, pausing after each step of the engine."""
+    for i, (prompt, fields) in enumerate(cases):
+        llm.llm_engine.add_request(str(i), {"prompt_token_ids": prompt}, params(fields, **options))
+    while llm.llm_engine.has_unfinished_requests():
+        yield llm.llm_engine.step()
+
+
+def distance(one, other):
+    """The largest gap between two outputs' log-probabilities, which must have the same tokens."""
+    one, other = one.outputs[0], other.outputs[0]
+    assert list(one.token_ids) == list(other.token_ids)
+    return max(
+        abs(a[token].logprob - b[token].logprob)
+        for token, a, b in zip(one.token_ids, one.logprobs, other.logprobs, strict=True)
+    )

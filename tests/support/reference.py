@@ -1,0 +1,150 @@
+"""What eviction should compute, from the documentation alone: transformers with keys masked.
+
+It shares no code with the product. It keeps every key, and walks through the tokens one at a time.
+"""
+
+import functools
+import math
+from dataclasses import dataclass, field
+
+import torch
+import transformers
+
+from tests.support import reference_policies as methods
+
+PROBE = 32
+TOLERANCE = 2e-4
+
+
+@dataclass
+class Rules:
+    """A request's fields with their documented defaults."""
+
+    fields: dict
+    prompt: int
+    seed: int = 0
+    can_probe: bool = True
+    kept: dict = field(default_factory=dict)
+    """By layer: each head's positions after the last cut."""
+
+    def __post_init__(self):
+        get = self.fields.get
+        self.policy, self.capacity = get("kv_policy", "snapkv"), get("kv_capacity", 10**9)
+        share = get("kv_protect", 0.1)
+        ends = max(4, int(share * self.capacity + 1e-9)) if share and self.fields else 0
+        spans = get("kv_protect_spans", [])
+        self.fixed = set(range(get("kv_protect_prefix", ends)))
+        self.fixed |= set(range(self.prompt - get("kv_protect_tail", 0), self.prompt))
+        self.fixed |= {p for a, b in zip(spans[::2], spans[1::2], strict=True) for p in range(a, b)}
+        window = methods.WINDOWS.get(self.policy, 0)
+        window = get("kv_window", self.capacity // 2 if self.policy == "h2o" else window)
+        self.window = min(window, self.capacity - len(self.fixed))
+        self.recent = max(self.window, get("kv_protect_suffix", ends))
+        self.pool = get("kv_pool", methods.POOLS.get(self.policy, 1))
+        self.interval = get("kv_interval", max(16, self.capacity // 8))
+        self.asks = self.policy in methods.WINDOWS
+        self.probe = PROBE if self.asks and self.can_probe else 0
+        self.early = []
+        if get("kv_prefill") == "chunked":
+            chunk = get("kv_chunk", max(256, self.capacity))
+            self.early = list(range(self.capacity + chunk, self.prompt - self.probe, chunk))
+
+    def is_cut(self, count):
+        if count < self.prompt:
+            return count in self.early
+        if count == self.prompt:
+            return count > self.capacity
+        grown = count - max(self.prompt, self.capacity)
+        return grown > 0 and grown % self.interval == 0
+
+
+def _attention(module, query, key, value, attention_mask, scaling, rules, order, layers, **kwargs):
+    """`order` lists (position, is_probe). Probes lie in the sequence, but no real token sees one."""
+    q, k, v = query[0].double(), key[0].double(), value[0].double()
+    q = (q * scaling).unflatten(0, (len(k), -1))
+    window = kwargs.get("sliding_window")
+    positions = [position for position, _ in order]
+    heads = [methods.Head(q[h], k[h], v[h], positions) for h in range(len(k))]
+    projection = module.o_proj.weight.double().unflatten(1, (len(k), q.shape[1], -1))
+    evicts = module.layer_idx in layers
+    out = torch.zeros_like(q)
+    for t, (position, is_probe) in enumerate(order):
+        for h, head in enumerate(heads):
+            head.held.append(t)
+            if not evicts:
+                head.held = [
+                    i
+                    for i in head.held
+                    if order[i][1] or positions[i] > position - window - is_probe * PROBE
+                ]
+            seen = [i for i in head.held if evicts or positions[i] > position - window]
+            weights = (q[h, :, t] @ k[h, seen].T).softmax(-1)
+            out[h, :, t] = weights @ v[h, seen]
+            head.observe(seen, weights.mean(0), position, position >= rules.prompt)
+        probing = t + 1 < len(order) and order[t + 1][1]
+        count = position + 1 - (rules.probe if is_probe else 0)
+        if not probing and rules.is_cut(count):
+            if evicts:
+                layer = (layers.index(module.layer_idx), len(layers))
+                methods.cut(rules, heads, count, layer, projection)
+                rules.kept[module.layer_idx] = [[positions[i] for i in h.held] for h in heads]
+            for head in heads:
+                head.held = [i for i in head.held if not order[i][1]]
+    return out.flatten(0, 1).transpose(0, 1)[None].to(query.dtype), None
+
+
+transformers.AttentionInterface.register("masked_reference", _attention)
+
+
+@functools.cache
+def load(path, attention="masked_reference"):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        path, dtype=torch.float32, attn_implementation=attention
+    )
+
+
+@torch.no_grad()
+def logprobs(path, prompt, output, rules):
+    """`[len(output), vocabulary]`: the distribution from which each output token is drawn."""
+    ids = [*prompt, *output[:-1]]
+    if not rules.fields or rules.policy == "none":
+        return load(path, "eager")(torch.tensor([ids])).logits[0, -len(output) :].log_softmax(-1)
+    model, tokens, order = load(path), [], []
+    for position, token in enumerate(ids):
+        tokens.append(token)
+        order.append((position, False))
+        if position + 1 in rules.early and rules.probe:
+            tokens += prompt[-PROBE:]
+            order += [(position + 1 + i, True) for i in range(PROBE)]
+    kinds = getattr(model.config, "layer_types", None) or [""] * model.config.num_hidden_layers
+    logits = model(
+        torch.tensor([tokens]),
+        position_ids=torch.tensor([[position for position, _ in order]]),
+        use_cache=False,
+        rules=rules,
+        order=order,
+        layers=[i for i, kind in enumerate(kinds) if kind != "sliding_attention"],
+    ).logits
+    return logits[0, -len(output) :].log_softmax(-1)
+
+
+def error(path, result, fields, **options):
+    """The largest gap between a vLLM result's log-probabilities and the reference's."""
+    prompt, output = list(result.prompt_token_ids), result.outputs[0]
+    rules = Rules(fields or {}, len(prompt), **options)
+    expected = logprobs(path, prompt, list(output.token_ids), rules)
+    gaps = [
+        abs(entry.logprob - float(expected[step, token]))
+        for step, top in enumerate(output.logprobs)
+        for token, entry in top.items()
+    ]
+    return math.inf if any(map(math.isnan, gaps)) else max(gaps)
+
+
+def check(path, cases, results, **options):
+    """Each result matches the reference and, if anything was evicted, the full cache does not."""
+    for (_, fields), result in zip(cases, results, strict=True):
+        label = (len(result.prompt_token_ids), fields)
+        assert error(path, result, fields, **options) < TOLERANCE, label
+        if getattr(result, "kv_eviction", {}).get("evicted_tokens", 0) > 16:
+            assert error(path, result, None) > 50 * TOLERANCE, label

@@ -1,0 +1,57 @@
+"""One matrix for every registered policy, on a real engine."""
+
+import pytest
+
+from tests.support import engines, reference
+from tests.support.models import tokens
+from vllm_kvevict import policies
+
+pytestmark = pytest.mark.parametrize("policy", policies.registry())
+
+
+def test_a_mixed_batch_matches_the_masked_reference(llm, tiny, policy):
+    cases = [
+        (tokens(200), {"kv_policy": policy, "kv_capacity": 64}),
+        (tokens(200, seed=1), {"kv_policy": policy, "kv_capacity": 64, "kv_protect_tail": 9}),
+        (tokens(90), None),
+        (tokens(150), {"kv_policy": policy, "kv_capacity": 75, "kv_interval": 7, "kv_pool": 4}),
+        (tokens(30), {"kv_policy": policy, "kv_capacity": 40, "kv_interval": 5, "kv_window": 8}),
+        (tokens(120), {"kv_policy": policy, "kv_capacity": 33, "kv_protect": 0, "kv_window": 0}),
+        (
+            tokens(99),
+            {"kv_policy": policy, "kv_capacity": 70, "kv_protect_spans": [20, 31, 50, 51]},
+        ),
+        (tokens(70), {"kv_policy": "streaming", "kv_capacity": 24, "kv_interval": 40}),
+    ]
+    reference.check(tiny(), cases, engines.generate(llm, cases, max_tokens=52))
+    assert engines.blocks_in_use(llm) == 0
+
+
+def test_lengths_around_the_capacity_and_block_boundaries(llm, tiny, policy):
+    fields = {"kv_policy": policy, "kv_window": 6, "kv_interval": 16}
+    sizes = [(1, 16), (47, 48), (48, 48), (49, 48), (64, 47), (65, 49), (63, 48), (80, 8)]
+    cases = [(tokens(length), fields | {"kv_capacity": capacity}) for length, capacity in sizes]
+    reference.check(tiny(), cases, engines.generate(llm, cases, max_tokens=36))
+
+
+def test_chunked_prefill_matches_the_masked_reference(llm, tiny, policy):
+    fields = {"kv_policy": policy, "kv_capacity": 64, "kv_prefill": "chunked", "kv_chunk": 48}
+    cases = [(tokens(length), fields) for length in (300, 144, 145, 113)]
+    results = engines.generate(llm, cases, max_tokens=20)
+    reference.check(tiny(), cases, results)
+    assert results[0].kv_eviction["peak_tokens"] <= 64 + 48 + 32
+
+
+def test_exactly_the_capacity_remains_and_it_holds_all_that_is_protected(llm, policy):
+    fields = {"kv_policy": policy, "kv_capacity": 80, "kv_protect_spans": [100, 110]}
+    cuts = set()
+    for _ in engines.steps(llm, [(tokens(260), fields | {"kv_protect_tail": 5})], max_tokens=60):
+        for held in engines.evictor(llm).held.values():
+            if held.cut and held.plan.prompt_tokens == 260:
+                cuts.add(held.cut)
+                heads = [set(head) - {-1} for head in held.positions.flatten(0, 1).tolist()]
+                wanted = {*range(8), *range(100, 110), *range(255, 260), *range(held.cut)[-8:]}
+                assert all(wanted <= head for head in heads)
+                assert sum(map(len, heads)) == 80 * len(heads)
+                assert (len(set(map(len, heads))) > 1) == policies.get(policy).uneven
+    assert cuts == {260, 276, 292, 308}

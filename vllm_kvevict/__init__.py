@@ -1,0 +1,1 @@
+"""Per-request KV-cache eviction for stock vLLM."""

@@ -1,0 +1,114 @@
+"""Reads the plugin's settings from vLLM's configuration, and refuses what cannot work with them."""
+
+from dataclasses import replace
+from typing import Any
+
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+
+from vllm_kvevict.planner import Limits, Prompt, plan_request
+from vllm_kvevict.settings import ServerSettings, Settings, read_server
+from vllm_kvevict.values import MAX_TOKENS
+
+KEY = "kvevict"
+POOL_TOKENS = "kvevict_pool_tokens"
+"""An attribute of the cache configuration: the most entries that a lone request can hold."""
+
+
+def is_on(config: Any) -> bool:
+    """For a `VllmConfig` or `EngineArgs`."""
+    return isinstance(config.additional_config, dict) and KEY in config.additional_config
+
+
+def server_settings(config: VllmConfig) -> ServerSettings:
+    """The operator's settings, with the defaults that depend on the device filled in."""
+    server = read_server(config.additional_config[KEY])
+    on_cpu = config.device_config.device_type == "cpu"
+    # Under CUDA graphs, the uneven kernel is launched for every batch, whether needed or not.
+    uneven = on_cpu and not current_platform.is_cpu() if server.uneven is None else server.uneven
+    max_window = server.max_window or (64 if on_cpu else 32)
+    return replace(server, uneven=uneven, max_window=max_window)
+
+
+def limits(config: VllmConfig, server: ServerSettings) -> Limits:
+    return Limits(
+        pool_tokens=getattr(config.cache_config, POOL_TOKENS, MAX_TOKENS),
+        block_size=config.cache_config.effective_attention_block_size or 1,
+        max_window=server.max_window or 0,
+        uneven=bool(server.uneven),
+        pipeline_parallel=config.parallel_config.pipeline_parallel_size > 1,
+    )
+
+
+def check_defaults(config: VllmConfig) -> None:
+    """Fail now if the server's defaults would fail every request."""
+    server = server_settings(config)
+    named = server.defaults.capacity or server.max_capacity or server.defaults.policy == "none"
+    asked = Settings() if named else Settings(capacity=MAX_TOKENS)
+    plan_request(asked, server, limits(config, server), Prompt(num_tokens=1, max_output_tokens=1))
+
+
+def refuse(feature: str, remedy: str) -> ValueError:
+    return ValueError(f"KV eviction does not work with {feature}. {remedy}.")
+
+
+OTHER_MODEL = "Serve this model without kvevict"
+
+
+def check_features(config: VllmConfig) -> None:
+    model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
+    plain_dtypes = ("auto", "float16", "bfloat16")
+    for used, feature, remedy in (
+        (
+            config.speculative_config,
+            "speculative decoding: rejected drafts would move the eviction points",
+            "Remove --speculative-config",
+        ),
+        (
+            config.kv_transfer_config,
+            "KV connectors or offloading: they expect each token in its original slot",
+            "Remove --kv-transfer-config and --kv-offloading-size",
+        ),
+        (
+            cache.cache_dtype not in plain_dtypes,
+            f"a {cache.cache_dtype} KV cache: quantized keys cannot be scored",
+            "Set --kv-cache-dtype to auto, float16 or bfloat16",
+        ),
+        (
+            parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
+            "context parallelism: no rank holds all of a head's keys",
+            "Remove --decode-context-parallel-size and --prefill-context-parallel-size",
+        ),
+        (
+            parallel.use_ubatching,
+            "micro-batching: queries are recorded for whole batches",
+            "Remove --enable-dbo and --ubatch-size",
+        ),
+        (
+            config.aux_output_config.enabled,
+            "auxiliary outputs: they are stored by original slot",
+            "Remove --aux-output-config and --enable-return-routed-experts",
+        ),
+        (
+            config.scheduler_config.scheduler_cls,
+            "another custom scheduler",
+            "Remove --scheduler-cls",
+        ),
+        (
+            envs.VLLM_USE_RUST_FRONTEND,
+            "the Rust front end: requests are checked in Python",
+            "Unset VLLM_USE_RUST_FRONTEND",
+        ),
+        (
+            server_settings(config).uneven and current_platform.is_cpu(),
+            "uneven counts on vLLM's own CPU build: its keys are packed",
+            "Remove --kv-uneven",
+        ),
+        (model.use_mla, "MLA: its cache has no keys for each head", OTHER_MODEL),
+        (model.is_encoder_decoder, "encoder-decoder models", OTHER_MODEL),
+        (model.is_diffusion, "diffusion models", OTHER_MODEL),
+        (model.runner_type != "generate", "pooling models: they keep no cache", OTHER_MODEL),
+    ):
+        if used:
+            raise refuse(feature, remedy)

@@ -1,0 +1,277 @@
+"""A worker's side of eviction: steers attention to the kept entries, then runs the step's tasks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+from vllm.distributed import tensor_model_parallel_all_reduce
+from vllm.platforms import current_platform
+from vllm.utils import torch_utils
+
+from vllm_kvevict import compaction
+from vllm_kvevict.compaction import Compactor, Held, Job
+from vllm_kvevict.engine.config import server_settings
+from vllm_kvevict.engine.hooks import around
+from vllm_kvevict.engine.layers import output_metric, shape_of
+from vllm_kvevict.engine.messages import SPILL_ROWS, Step, Task
+from vllm_kvevict.kernels.paged import open_cache, tile_size
+from vllm_kvevict.kernels.queries import QueryStore
+from vllm_kvevict.kernels.uneven import CpuUnevenAttention, UnevenAttention
+
+NEVER = 2**62
+
+
+class Evictor:
+    """Everything that the forward pass reads is allocated here, before vLLM sizes its pool."""
+
+    def __init__(self, config: VllmConfig, runner: Any, layers: dict[str, Any]) -> None:
+        self.config, self.runner, self.layers = config, runner, layers
+        server, device = server_settings(config), runner.device
+        max_requests = config.scheduler_config.max_num_seqs
+        max_tokens = config.scheduler_config.max_num_batched_tokens
+        self.shape = shape = shape_of(next(iter(layers.values())))
+        self.queries = QueryStore(
+            (len(layers), shape.heads, shape.head_size),
+            max_requests,
+            server.max_window or 0,
+            SPILL_ROWS,
+            max_tokens,
+            config.model_config.dtype,
+            device,
+        )
+        self.uneven = None
+        if server.uneven:
+            on_cpu = current_platform.uses_standalone_cpu_model_runner()
+            kind = CpuUnevenAttention if on_cpu else UnevenAttention
+            self.uneven = kind((max_requests, len(layers), shape.kv_heads), max_tokens, device)
+        self.output_metric = output_metric(runner.get_model(), layers, device)
+        self.scales = torch.tensor([layer.impl.scale for layer in layers.values()], device=device)
+        self.hidden = torch.zeros(max_tokens, dtype=torch.int32, device=device)
+        """For each row of the batch, how much shorter stock attention sees its sequence."""
+
+        self.held: dict[str, Held] = {}
+        # By the runner's index for a request, so that a step needs no loop over requests:
+        self.evicted = np.zeros(max_requests, np.int64)
+        self.record_from = np.full(max_requests, NEVER)
+        self.uneven_capacity = np.zeros(max_requests, np.int64)
+
+        self.step, self.added = Step(), list[str]()
+        self.hidden_on_host: Tensor | None = None
+        self.recording = self.attending = self.prepared = False
+
+    def scratch_bytes(self) -> int:
+        """An upper estimate of what a cut needs while it runs, for the longest request."""
+        entries = self.config.model_config.max_model_len * self.shape.kv_heads
+        tile = max(tile_size(self.runner.device), entries * self.shape.head_size)
+        selected = entries * len(self.layers) if self.uneven else max(tile // 4, entries)
+        return 6 * 4 * tile + compaction.BYTES_PER_ENTRY * selected
+
+    def attach(self) -> None:
+        """Hook the runner. The pool must exist, and graphs must not have been captured yet."""
+        groups = [
+            group
+            for groups in self.runner.attn_groups
+            for group in groups
+            if group.layer_names and group.layer_names[0] in self.layers
+        ]
+        by_layer = {name: group for group in groups for name in group.layer_names}
+        first = next(iter(self.layers.values()))
+        self.cache = open_cache(
+            [layer.kv_cache for layer in self.layers.values()],
+            lambda k, v, slots: first.impl.do_kv_cache_update(first, k, v, first.kv_cache, slots),
+        )
+        kv_groups = self.runner.kv_cache_config.kv_cache_groups
+        self.group_ids = [i for i, g in enumerate(kv_groups) if hasattr(g.manager_cls, "cut")]
+        self.block_size = kv_groups[self.group_ids[0]].block_size
+        self.compactor = Compactor(
+            self.cache,
+            [self.group_ids.index(by_layer[name].kv_cache_group_id) for name in self.layers],
+            self._read_queries,
+            self.output_metric,
+            tensor_model_parallel_all_reduce,
+        )
+        compilation = self.config.compilation_config
+        # Python does not run when a graph replays, so a captured pass cannot skip anything.
+        self.captured = (compilation.mode, compilation.cudagraph_mode) != (
+            CompilationMode.NONE,
+            CUDAGraphMode.NONE,
+        )
+        self.tables: dict[Any, Tensor] = {}
+        for group in groups:
+            around(group.get_metadata_builder(), "build")(self._build_for(group))
+        for index, (name, layer) in enumerate(self.layers.items()):
+            around(layer.impl, "forward")(self._forward_for(index, by_layer[name]))
+        around(self.runner, "prepare_attn")(self._prepare)
+        self.attending = True  # in warm-up, so that the uneven kernel is compiled
+
+    def _forward_for(self, index: int, group: Any) -> Callable[..., Any]:
+        def forward(
+            attend: Callable[..., Any],
+            layer: Any,
+            query: Tensor,
+            key: Tensor,
+            value: Tensor,
+            kv_cache: Tensor,
+            attn_metadata: Any,
+            output: Tensor,
+            **kwargs: Any,
+        ) -> Any:
+            if self.recording or self.captured:
+                self.queries.record(index, query)
+            result = attend(layer, query, key, value, kv_cache, attn_metadata, output, **kwargs)
+            if self.uneven and attn_metadata is not None and (self.attending or self.captured):
+                table, scale = self.tables[group], layer.impl.scale
+                self.uneven.attend(self.cache, index, table, query, scale, output)
+            return result
+
+        return forward
+
+    def _build_for(self, group: Any) -> Callable[..., Any]:
+        # The runner's own lengths stay logical, as its sampler reads them.
+        lengths = torch.zeros_like(self.hidden)
+
+        def build(
+            original: Callable[..., Any],
+            common_prefix_len: int,
+            common_attn_metadata: Any,
+            *args: Any,
+            **kwargs: Any,
+        ) -> Any:
+            common, count = common_attn_metadata, len(common_attn_metadata.seq_lens)
+            self.tables[group] = common.block_table_tensor
+            torch.sub(common.seq_lens, self.hidden[:count], out=lengths[:count])
+            common = common.replace(seq_lens=lengths[:count], _num_computed_tokens_cache=None)
+            if (hidden := self.hidden_on_host) is not None:
+                common.seq_lens_cpu_upper_bound = on_host = common.seq_lens_cpu_upper_bound.clone()
+                on_host[: len(hidden)] -= hidden
+                common.max_seq_len = int(on_host.max())
+            return original(common_prefix_len, common, *args, **kwargs)
+
+        return build
+
+    def begin(self, output: Any) -> None:
+        """Before the runner sees the step."""
+        self.step = getattr(output, "kvevict", None) or Step()
+        for request_id in (*output.finished_req_ids, *(output.preempted_req_ids or ())):
+            self.held.pop(request_id, None)
+        self.added = [new.req_id for new in output.scheduled_new_reqs]
+        for new in output.scheduled_new_reqs:
+            if plan := self.step.started.get(new.req_id):
+                seed = (new.sampling_params.seed or 0) % 2**63
+                self.held[new.req_id] = Held(plan, seed)
+
+    def _index(self, request_id: str) -> int:
+        return self.runner.req_states.req_id_to_index[request_id]
+
+    def _refresh(self, request_id: str, uneven: bool = False) -> None:
+        index, held = self._index(request_id), self.held.get(request_id)
+        self.evicted[index], self.record_from[index], self.uneven_capacity[index] = 0, NEVER, 0
+        if held is None:
+            return
+        plan, upcoming = held.plan, held.plan.next_cut(held.cut)
+        self.evicted[index] = plan.evicted(held.cut)
+        if plan.history_from is not None:
+            self.record_from[index] = plan.history_from
+        elif plan.num_queries:
+            self.record_from[index] = upcoming + plan.probe_at(upcoming) - plan.num_queries
+        if uneven and self.uneven and held.positions is not None:
+            self.uneven_capacity[index] = plan.capacity
+            self.uneven.assign(index, held.positions)
+
+    def _prepare(self, prepare: Callable[..., Any], batch: Any) -> Any:
+        """Redirect the step's cache writes, in place: the forward context aliases them."""
+        tables, slot_mappings = prepare(batch)
+        for request_id in self.added:
+            self._refresh(request_id)
+        self.prepared = True
+        if not self.held:
+            self.attending = False
+            return tables, slot_mappings
+        requests, counts = batch.idx_mapping_np, batch.num_scheduled_tokens
+        starts, bounds = batch.num_computed_tokens_np, batch.query_start_loc_np
+        row = np.arange(len(requests)).repeat(counts)
+        request, ends = requests[row], starts + counts
+        position = np.arange(len(row)) + (starts - bounds[: len(requests)])[row]
+        slot = position - self.evicted[request]
+
+        ring = self.queries.ring
+        wanted = position >= np.maximum(self.record_from[requests], ends - ring)[row]
+        destination = np.where(wanted, request * ring + position % ring, self.queries.trash)
+        for task in self.step.tasks:
+            if task.spill is not None:
+                last = bounds[batch.req_ids.index(task.request_id) + 1]
+                spilled = self._spill_rows(task)
+                destination[last - len(spilled) : last] = spilled
+        self.recording = bool((destination != self.queries.trash).any())
+        if self.recording:
+            self.queries.expect(self._upload(destination))
+
+        hidden, capacity = self.evicted[requests], self.uneven_capacity[request]
+        self.attending = bool(capacity.any())
+        if self.uneven and self.attending:
+            added = np.where(capacity, slot + 1 - capacity, 0)
+            self.uneven.tokens[:, : len(row)] = self._upload(
+                np.stack([request, row, capacity, added])
+            )
+            hidden = np.where(self.uneven_capacity[requests], starts, hidden)  # leave it no work
+        if hidden.any():
+            self.hidden_on_host = torch.from_numpy(hidden.astype(np.int32))
+            self.hidden[: len(hidden)] = self._upload(hidden)
+            rows, blocks, offsets = self._upload(np.stack([row, *np.divmod(slot, self.block_size)]))
+            for group in self.group_ids:
+                found = tables[group][rows, blocks]
+                torch.add(
+                    offsets, found, alpha=self.block_size, out=slot_mappings[group, : len(row)]
+                )
+        return tables, slot_mappings
+
+    def _upload(self, values: np.ndarray) -> Tensor:
+        return torch_utils.async_tensor_h2d(values, self.runner.device)
+
+    def finish(self) -> None:
+        """After the forward pass, outside any graph."""
+        if self.step.tasks:
+            if not self.prepared:
+                raise RuntimeError("KV eviction: the runner bypassed prepare_attn")
+            jobs = [self._job(task) for task in self.step.tasks]
+            self.compactor.run(jobs)
+            for task, job in zip(self.step.tasks, jobs, strict=True):
+                if task.cut:
+                    self._refresh(task.request_id, job.uneven)
+        # Dummy runs, as for an idle data-parallel rank, must find nothing left over.
+        if self.recording:
+            self.queries.reset()
+        if self.uneven and self.attending:
+            self.uneven.tokens.zero_()
+        if self.hidden_on_host is not None:
+            self.hidden.zero_()
+        self.hidden_on_host = None
+        self.recording = self.attending = self.prepared = False
+
+    def _spill_rows(self, task: Task) -> range:
+        if task.spill is None:
+            return range(0)
+        first = self.queries.first_spill + task.spill
+        return range(first, first + task.end - max(task.start, task.first_query))
+
+    def _job(self, task: Task) -> Job:
+        ring, spilled = self.queries.ring, self._spill_rows(task)
+        base = self._index(task.request_id) * ring
+        in_ring = [base + p % ring for p in range(task.first_query, task.end - len(spilled))]
+        pages, targets = self._pages(task.blocks), task.targets and self._pages(task.targets)
+        return Job(
+            self.held[task.request_id], task.end, pages, [*in_ring, *spilled], task.cut, targets
+        )
+
+    def _pages(self, blocks: list[list[int]]) -> list[list[int]]:
+        """A backend may split each of the scheduler's blocks into several pages."""
+        split = self.block_size // self.cache.page_size
+        return [[block * split + i for block in group for i in range(split)] for group in blocks]
+
+    def _read_queries(self, layers: slice, rows: Tensor) -> Tensor:
+        queries = self.queries.read(layers, rows).float().contiguous()
+        queries *= self.scales[layers, None, None, None]
+        return queries.unflatten(2, (self.shape.kv_heads, -1))

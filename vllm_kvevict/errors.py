@@ -1,0 +1,20 @@
+"""The error that every bad setting raises."""
+
+import reprlib
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 80
+
+
+class SettingError(ValueError):
+    """A request field or server setting that cannot be honoured."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+def bad_value(field: str, value: object, problem: str) -> SettingError:
+    """Name the field and its value, shortened and escaped, then say what is wrong."""
+    shown = _short.repr(value).encode(errors="backslashreplace").decode()
+    return SettingError(field, f"{field}={shown}: {problem}")

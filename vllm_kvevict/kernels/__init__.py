@@ -1,0 +1,1 @@
+"""Reading, moving and attending to entries in a paged cache."""

@@ -1,0 +1,124 @@
+"""The KV pool as one table of entries, whatever layout vLLM chose for it."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+Writer = Callable[[Tensor, Tensor, Tensor], None]
+"""Stores keys and values `[tokens, kv_heads, head_size]` at slots `[tokens]` of the first layer."""
+
+
+class PagedCache:
+    """Addresses every (layer, page, KV head, slot) of the pool by one integer, its row.
+
+    `layers` are views `[pages, kv_heads, page_size, 2 * head_size]` of a single allocation, with
+    each entry's key followed by its value.
+    """
+
+    def __init__(self, layers: Sequence[Tensor]) -> None:
+        first = layers[0]
+        _, self.kv_heads, self.page_size, self.width = first.shape
+        self.head_size = self.width // 2
+        self.device = first.device
+        self.tile_size = tile_size(first.device)
+        start = first.untyped_storage().data_ptr()
+        if first.stride(3) != 1 or any(
+            (layer.untyped_storage().data_ptr(), layer.stride()) != (start, first.stride())
+            for layer in layers
+        ):
+            raise ValueError("the KV cache's layers are not equal views of one allocation")
+        offsets = [int(layer.storage_offset()) for layer in layers]
+        self.unit = math.gcd(self.width, *offsets, *first.stride()[:3])
+        self.page_stride, self.head_stride, self.slot_stride = (
+            stride // self.unit for stride in first.stride()[:3]
+        )
+        size = first.untyped_storage().nbytes() // first.element_size()
+        self.data = first.as_strided(
+            ((size - self.width) // self.unit + 1, self.width), (self.unit, 1), 0
+        )
+        """`[rows, 2 * head_size]`"""
+        self.origins = torch.tensor(offsets, device=self.device)[:, None] // self.unit + (
+            torch.arange(self.kv_heads, device=self.device) * self.head_stride
+        )
+        """`[layers, kv_heads]`: the row of slot 0 in page 0."""
+
+    def rows(self, layers: slice, tables: Tensor, start: int, end: int) -> Tensor:
+        """`[requests, layers, kv_heads, end - start]` for page tables `[requests, layers, n]`."""
+        slots = torch.arange(start, end, device=self.device)
+        pages = tables[:, layers].index_select(-1, slots // self.page_size)
+        offsets = pages * self.page_stride + slots % self.page_size * self.slot_stride
+        return self.origins[layers, :, None] + offsets[:, :, None]
+
+    def keys(self, rows: Tensor) -> Tensor:
+        return self._read(rows, slice(0, self.head_size))
+
+    def values(self, rows: Tensor) -> Tensor:
+        return self._read(rows, slice(self.head_size, self.width))
+
+    def move(self, source: Tensor, target: Tensor) -> None:
+        """Copy entries as if all were read before any is written."""
+        source, target = source.flatten(), target.flatten()
+        if source.is_cpu:  # on a GPU, leaving out those that stay would cost a sync
+            moving = (source != target).nonzero()[:, 0]
+            source, target = source[moving], target[moving]
+        # Channels do not depend on each other, so a few at a time bound the scratch memory.
+        step = max(self.tile_size // max(len(source), 1), 1)
+        for first in range(0, self.width, step):
+            channels = slice(first, first + step)
+            self._write(target, channels, self._read(source, channels))
+
+    def _read(self, rows: Tensor, channels: slice) -> Tensor:
+        found = self.data[:, channels].index_select(0, rows.flatten())
+        return found.view(*rows.shape, found.shape[-1])
+
+    def _write(self, rows: Tensor, channels: slice, entries: Tensor) -> None:
+        self.data[:, channels].index_put_((rows,), entries)
+
+
+class PackedCache(PagedCache):
+    """A pool whose backend shuffles the elements of each page, as vLLM's own CPU build does."""
+
+    def __init__(self, layers: Sequence[Tensor], places: Tensor) -> None:
+        """`places[slot, channel]` is where in a head's page that element lies."""
+        super().__init__(layers)
+        strides = (self.page_stride, self.head_stride)
+        aligned = not (self.origins % self.page_size).any() and self.unit == self.width
+        if not aligned or self.slot_stride != 1 or any(s % self.page_size for s in strides):
+            raise ValueError("the KV cache's pages are packed but not contiguous")
+        self.places = places
+
+    def _elements(self, rows: Tensor, channels: slice) -> Tensor:
+        slots = rows % self.page_size
+        return (rows - slots)[..., None] * self.width + self.places[:, channels][slots]
+
+    def _read(self, rows: Tensor, channels: slice) -> Tensor:
+        return self.data.view(-1)[self._elements(rows, channels)]
+
+    def _write(self, rows: Tensor, channels: slice, entries: Tensor) -> None:
+        self.data.view(-1)[self._elements(rows, channels)] = entries
+
+
+def tile_size(device: torch.device) -> int:
+    """How many elements a scratch tensor may have: cache-sized on a CPU, large on a GPU."""
+    return 2**21 if device.type == "cpu" else 2**25
+
+
+def open_cache(layers: Sequence[Tensor], write: Writer) -> PagedCache:
+    """Learn how the backend lays out a page, by writing known values to page 0 through it."""
+    page = layers[0][0]
+    kv_heads, page_size, width = page.shape
+    labels = torch.arange(page_size * width, device=page.device)
+    found = torch.zeros_like(labels)
+    for place in (1, 128, 128**2):  # base-128 digits are exact in every float type
+        digits = (labels // place % 128).to(page.dtype).view(page_size, 1, width)
+        keys, values = (half.repeat(1, kv_heads, 1) for half in digits.chunk(2, -1))
+        write(keys, values, torch.arange(page_size, device=page.device))
+        found += page[-1].flatten().long() * place
+    page.zero_()
+    if torch.equal(found, labels):
+        return PagedCache(layers)
+    if not torch.equal(found.sort().values, labels):
+        raise ValueError("the attention backend does not store keys and values as it is given them")
+    return PackedCache(layers, found.argsort().view(page_size, width))

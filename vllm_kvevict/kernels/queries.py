@@ -1,0 +1,49 @@
+"""Keeps the queries that policies score with."""
+
+import torch
+from torch import Tensor
+
+
+class QueryStore:
+    """A ring of recent queries for each request, and spill rows that one step's requests share."""
+
+    def __init__(
+        self,
+        shape: tuple[int, int, int],
+        num_requests: int,
+        ring: int,
+        spill: int,
+        max_tokens: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        """`shape` is (layers, heads, head size)."""
+        self.ring, self.first_spill = ring, num_requests * ring
+        self.trash = self.first_spill + spill
+        self.data = torch.empty(shape[0], self.trash + 1, *shape[1:], dtype=dtype, device=device)
+        self.destinations = torch.full((max_tokens,), self.trash, device=device)
+        """The row for each token of the step."""
+        self._layers = self.data.unbind()
+        self._unwritten = torch.finfo(dtype).min
+
+    def expect(self, rows: Tensor) -> None:
+        """Say where this step's queries go, and mark those rows so that a miss will show."""
+        self.destinations[: len(rows)] = rows
+        self.data[:, :, 0, 0].index_fill_(1, rows, self._unwritten)
+
+    def record(self, layer: int, query: Tensor) -> None:
+        """Runs inside the forward pass: fixed shapes and addresses, and no sync."""
+        self._layers[layer].index_copy_(0, self.destinations[: query.shape[0]], query)
+
+    def reset(self) -> None:
+        self.destinations.fill_(self.trash)
+
+    def read(self, layers: slice, rows: Tensor) -> Tensor:
+        """`[requests, layers, heads, queries, head_size]` for rows `[requests, queries]`."""
+        queries = self.data[layers][:, rows]
+        if rows.numel():
+            torch._assert_async(
+                (queries[..., 0, 0] != self._unwritten).all(),
+                "KV eviction: the forward pass did not record its queries",
+            )
+        return queries.permute(1, 0, 3, 2, 4)

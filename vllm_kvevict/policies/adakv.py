@@ -1,0 +1,28 @@
+"""Ada-KV: https://arxiv.org/abs/2407.11550"""
+
+import torch
+from torch import Tensor
+
+from vllm_kvevict.policies.snapkv import SnapKV
+
+SAFEGUARD = 0.2
+
+
+def share_out(priority: Tensor, total: int) -> Tensor:
+    """How many of the `total` highest priorities `[..., holders, tokens]` each holder has."""
+    flat = priority.flatten(-2)
+    winners = flat.argsort(dim=-1, descending=True, stable=True)[..., :total]
+    won = torch.zeros_like(flat, dtype=torch.bool).scatter_(-1, winners, True)
+    return won.view_as(priority).sum(-1)
+
+
+class AdaKV(SnapKV):
+    name = "adakv"
+    summary = "SnapKV, with a layer's heads competing for one budget"
+    uneven = True
+
+    def counts(self, ranked: Tensor, capacity: int) -> Tensor:
+        priority = ranked.clone()
+        sure = priority[..., : int(SAFEGUARD * capacity)]
+        sure.masked_fill_(sure.isfinite(), torch.inf)
+        return share_out(priority, capacity * ranked.shape[2])

@@ -1,0 +1,41 @@
+"""The positions that a request may never lose."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+Span = tuple[int, int]
+"""A half-open range of positions."""
+
+
+def merge(spans: Iterable[Span]) -> tuple[Span, ...]:
+    """The same positions as sorted spans that neither touch nor are empty."""
+    merged: list[Span] = []
+    for start, end in sorted(span for span in spans if span[0] < span[1]):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(merged[-1][1], end))
+        else:
+            merged.append((start, end))
+    return tuple(merged)
+
+
+@dataclass(frozen=True)
+class Protection:
+    spans: tuple[Span, ...] = ()
+    """Fixed positions, as `merge` returns them."""
+    suffix: int = 0
+    """How many of the most recent positions stay, whichever they are at the time."""
+
+    @property
+    def prefix(self) -> int:
+        """The length of the protected run that starts at position 0."""
+        return self.spans[0][1] if self.spans and self.spans[0][0] == 0 else 0
+
+    @property
+    def num_fixed(self) -> int:
+        return sum(end - start for start, end in self.spans)
+
+    def count(self, num_tokens: int) -> int:
+        """How many of the first `num_tokens` positions are protected once those are computed."""
+        recent = max(num_tokens - self.suffix, 0)
+        older = sum(max(min(end, recent) - start, 0) for start, end in self.spans)
+        return older + num_tokens - recent

@@ -1,0 +1,114 @@
+"""When a request's cache is cut.
+
+Everything here is a pure function of the plan and a position. That is why the scheduler can free
+blocks without waiting for the worker, and why a preempted request replays the same cuts.
+"""
+
+from dataclasses import dataclass
+
+from vllm_kvevict.protection import Protection
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The `kv_eviction` block of a response."""
+
+    policy: str
+    capacity: int
+    protected_tokens: int
+    kept_tokens: int
+    evicted_tokens: int
+    peak_tokens: int
+
+    def __add__(self, other: "Usage") -> "Usage":
+        """Sum the counts. Capacities differ only under `kv_retention`; the largest is shown."""
+        return Usage(
+            self.policy,
+            max(self.capacity, other.capacity),
+            self.protected_tokens + other.protected_tokens,
+            self.kept_tokens + other.kept_tokens,
+            self.evicted_tokens + other.evicted_tokens,
+            self.peak_tokens + other.peak_tokens,
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One request's eviction, with every default filled in.
+
+    A cut at `n` follows the step that computes position `n - 1` and leaves `capacity` entries.
+    """
+
+    policy: str
+    capacity: int
+    prompt_tokens: int
+    interval: int
+    protection: Protection
+    window: int = 0
+    """The policy's own recent window, after shrinking to what protection leaves."""
+    pool: int = 1
+    num_queries: int = 0
+    """How many of the newest queries a cut reads."""
+    history_from: int | None = None
+    """The first position whose query is accumulated, for a policy that accumulates."""
+    chunk: int = 0
+    """Prompt tokens between cuts; 0 reads the whole prompt first."""
+    probe: int = 0
+    """How many of the prompt's last tokens are read after each chunk, to score it."""
+    keep_cached: bool = False
+    """Whether the first cut copies, and so leaves the whole prompt in the prefix cache."""
+
+    @property
+    def num_early_cuts(self) -> int:
+        """Cuts before the prompt's end. Each leaves more than a probe's worth of prompt unread."""
+        if not self.chunk:
+            return 0
+        return max(self.prompt_tokens - self.probe - self.capacity - 1, 0) // self.chunk
+
+    @property
+    def first_cut(self) -> int:
+        return self.next_cut(0)
+
+    def next_cut(self, num_tokens: int) -> int:
+        """The first cut after `num_tokens`."""
+        if self.capacity < self.prompt_tokens > num_tokens:
+            chunks = max(num_tokens - self.capacity, 0) // (self.chunk or 1) + 1
+            if chunks <= self.num_early_cuts:
+                return self.capacity + chunks * self.chunk
+            return self.prompt_tokens
+        base = max(self.prompt_tokens, self.capacity)
+        return base + (max(num_tokens - base, 0) // self.interval + 1) * self.interval
+
+    def probe_at(self, cut: int) -> int:
+        """The length of the probe that precedes this cut."""
+        return self.probe if cut < self.prompt_tokens else 0
+
+    def evicted(self, num_tokens: int) -> int:
+        """Entries gone once `num_tokens` are computed and any cut there has run."""
+        if num_tokens < self.prompt_tokens:
+            chunks = max(num_tokens - self.capacity, 0) // (self.chunk or 1)
+            return min(chunks, self.num_early_cuts) * self.chunk
+        base = max(self.prompt_tokens, self.capacity)
+        return base - self.capacity + max(num_tokens - base, 0) // self.interval * self.interval
+
+    def peak(self, num_tokens: int) -> int:
+        """The most entries held on the way to `num_tokens`, which is at least the prompt."""
+        prompt, early = self.prompt_tokens, self.num_early_cuts
+        reading = prompt - early * self.chunk
+        if early:
+            reading = max(reading, self.capacity + self.chunk + self.probe)
+        writing = min(num_tokens - max(prompt - self.capacity, 0), self.capacity + self.interval)
+        return max(reading, writing)
+
+    def usage(self, num_output_tokens: int) -> Usage:
+        # The last sampled token is never fed back, so it has no entry.
+        num_tokens = self.prompt_tokens + max(num_output_tokens - 1, 0)
+        evicted = self.evicted(num_tokens)
+        return Usage(
+            policy=self.policy,
+            capacity=self.capacity,
+            protected_tokens=self.protection.count(num_tokens),
+            kept_tokens=num_tokens - evicted,
+            evicted_tokens=evicted,
+            peak_tokens=self.peak(num_tokens),
+        )
