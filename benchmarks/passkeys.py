@@ -4,16 +4,7 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
-FILLER = (
-    "The river runs past the old mill.",
-    "Clouds gather over the hills in the evening.",
-    "A baker opens his shop before dawn.",
-    "Children walk to school along the lane.",
-    "The market is busy on warm days.",
-    "Leaves turn yellow when autumn comes.",
-    "A boat waits quietly at the pier.",
-    "The road bends towards the forest.",
-)
+from kvevict_loadtest.workload import FILLER, KEY_SENTENCE, passkey_question
 
 
 @dataclass(frozen=True)
@@ -29,16 +20,14 @@ def passkeys(tokenizer: Any, count: int, seed: int, length: int = 1024) -> list[
     generator, found = random.Random(seed), []
     for i in range(count):
         key, depth = str(generator.randrange(10000, 100000)), (i + 0.5) / count
-        sentence = f"The pass key is {key}."
+        sentence = f"{KEY_SENTENCE} {key}."
         filler = generator.choices(FILLER, k=length // 6)
         while True:
-            place = round(depth * len(filler))
-            text = " ".join([*filler[:place], sentence, *filler[place:]])
-            message = f"A pass key is hidden in this text.\n\n{text}\n\nWhat is the pass key?"
+            message = passkey_question(filler, key, depth)
             prompt = tokenizer.apply_chat_template(
                 [{"role": "user", "content": message}], tokenize=False, add_generation_prompt=True
             )
-            prompt += "The pass key is"
+            prompt += KEY_SENTENCE
             if len(tokenizer.encode(prompt)) <= length:
                 break
             filler.pop()

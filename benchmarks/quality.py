@@ -22,11 +22,11 @@ ARMS: dict[str, list[dict[str, Any]]] = {
         *({"kv_policy": "snapkv", "kv_window": window} for window in (8, 16, 64)),
         *({"kv_policy": "adakv", "kv_pool": pool} for pool in (7, 17)),
         *({"kv_policy": "restkv", "kv_pool": pool} for pool in (5, 17, 25)),
-        *({"kv_policy": "snapkv", "kv_pool": pool} | CHUNKED for pool in (13, 17)),
+        *({"kv_policy": "snapkv", "kv_window": window} | CHUNKED for window in (16, 32)),
     ],
     "policies": [
-        *({"kv_policy": name} for name in policies.registry()),
         {"kv_policy": "snapkv"} | CHUNKED,
+        *({"kv_policy": name} for name in policies.registry()),
         {"kv_policy": "h2o", "kv_window": 0},
         {"kv_policy": "h2o", "kv_window": 0, "kv_protect": 0},
         {"kv_policy": "lru", "kv_protect": 0},
@@ -43,7 +43,9 @@ def documents(tokenizer: Any, path: Path, offset: int) -> list[str]:
         context = tokenizer.decode(tokenizer.encode(item["context"], verbose=False)[: LENGTH - 80])
         content = f"{context}\n\nQuestion: {item.get('question') or item['input']}"
         chat = [{"role": "user", "content": content}]
-        prompts.append(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
+        prompts.append(
+            tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        )
     return prompts
 
 
@@ -53,7 +55,9 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="LongBench items, as JSONL")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args()
-    llm = LLM(args.model, dtype="float32", enable_trace_replay=True, additional_config={"kvevict": {}})
+    llm = LLM(
+        args.model, dtype="float32", enable_trace_replay=True, additional_config={"kvevict": {}}
+    )
     split = list(ARMS).index(args.arms)
     keys = passkeys(llm.get_tokenizer(), COUNT, seed=split, length=LENGTH)
     texts = documents(llm.get_tokenizer(), args.data, offset=4 * split)
@@ -77,7 +81,9 @@ def main() -> None:
             for out in full
         ]
         agreement = [
-            statistics.mean(top[t].rank == 1 for t, top in zip(o.token_ids, o.logprobs, strict=True))
+            statistics.mean(
+                top[t].rank == 1 for t, top in zip(o.token_ids, o.logprobs, strict=True)
+            )
             for o in (result.outputs[0] for result in llm.generate(texts, forced, use_tqdm=False))
         ]
         mean, error = statistics.mean(agreement), statistics.stdev(agreement) / COUNT**0.5

@@ -40,7 +40,7 @@ class Held:
 
     @property
     def num_kept(self) -> int:
-        return self.plan.capacity if self.cut else 0
+        return self.plan.kept(self.cut)
 
 
 @dataclass
@@ -78,7 +78,7 @@ class Job:
         sizes = [t.shape if t is not None else None for t in (held.positions, held.memory)]
         ending = (self.end - self.cut if self.cut else None, self.uneven, self.targets is None)
         counts = (self.num_entries, len(self.query_rows), len(self.pages[0]))
-        return (self.policy.name, plan.capacity, plan.pool, *sizes, *ending, *counts)
+        return (self.policy.name, plan.kept(self.cut), plan.pool, *sizes, *ending, *counts)
 
 
 @dataclass
@@ -126,7 +126,7 @@ class _Batch:
 
     def __init__(self, owner: Compactor, jobs: Sequence[Job]) -> None:
         self.owner, self.cache, self.jobs, self.job = owner, owner.cache, jobs, jobs[0]
-        self.capacity = self.job.held.plan.capacity
+        self.capacity = self.job.held.plan.kept(self.job.cut)
         self.tables = owner.tables([job.pages for job in jobs])
         self.targets = None
         if self.job.targets is not None:
@@ -237,7 +237,7 @@ class _Batch:
         else:
             keep = order[..., :capacity].sort(-1).values
             kept_positions, new_rows = positions.gather(-1, keep), rows.gather(-1, keep)
-            if self.targets is None:
+            if self.targets is None and job.held.num_kept in (0, capacity):
                 self._fill_holes(rows, keep, order[..., capacity:], new_rows)
             else:
                 source, new_rows = new_rows, self.cache.rows(layers, tables, 0, capacity)
@@ -247,7 +247,8 @@ class _Batch:
     def _fill_holes(self, rows: Tensor, keep: Tensor, drop: Tensor, kept_rows: Tensor) -> None:
         """Move only the survivors beyond the capacity, into slots that evicted entries left.
 
-        Attention does not care about the order of slots. Updates `kept_rows`.
+        Attention does not care about the order of slots. The oldest `capacity` entries must be
+        the ones in the leading slots. Updates `kept_rows`.
         """
         most = min(keep.shape[-1], drop.shape[-1])
         holes = rows.gather(-1, drop.sort(-1).values[..., :most]).flip(-1)

@@ -16,6 +16,8 @@ MIN_RETAINED = 64
 MIN_CHUNK = 16
 DEFAULT_CHUNK = 256
 PROBE_TOKENS = 32
+PROBE_WINDOW = 16
+"""The default window with a probe, whose first tokens are seldom part of the question."""
 
 
 @dataclass(frozen=True)
@@ -81,10 +83,14 @@ def plan_request(
         probe = max(PROBE_TOKENS, num_queries) if num_queries and prompt.can_probe else 0
         fitting = min(max(DEFAULT_CHUNK, capacity), limits.pool_tokens - capacity - probe)
         plan = replace(plan, chunk=settings.chunk or max(fitting, MIN_CHUNK), probe=probe)
+        if probe and plan.num_early_cuts and settings.window is None and window > PROBE_WINDOW:
+            plan = replace(plan, window=PROBE_WINDOW, num_queries=policy.num_queries(PROBE_WINDOW))
     _require_room(plan.peak(prompt.max_tokens), prompt, limits, plan)
 
-    before_cut = plan.first_cut + plan.probe_at(plan.first_cut)
-    blocks = math.ceil(before_cut / limits.block_size) + math.ceil(capacity / limits.block_size)
+    cut = plan.first_cut
+    blocks = sum(
+        math.ceil(n / limits.block_size) for n in (cut + plan.probe_at(cut), plan.kept(cut))
+    )
     room_to_copy = blocks * limits.block_size <= limits.pool_tokens
     return replace(plan, keep_cached=room_to_copy and prompt.num_tokens > capacity)
 

@@ -36,7 +36,8 @@ class Usage:
 class Plan:
     """One request's eviction, with every default filled in.
 
-    A cut at `n` follows the step that computes position `n - 1` and leaves `capacity` entries.
+    A cut at `n` follows the step that computes position `n - 1`. From the prompt's end on, it
+    leaves `capacity` entries.
     """
 
     policy: str
@@ -52,18 +53,24 @@ class Plan:
     history_from: int | None = None
     """The first position whose query is accumulated, for a policy that accumulates."""
     chunk: int = 0
-    """Prompt tokens between cuts; 0 reads the whole prompt first."""
+    """How far past the capacity the cache grows while the prompt is read; 0 for no limit."""
     probe: int = 0
-    """How many of the prompt's last tokens are read after each chunk, to score it."""
+    """How many of the prompt's last tokens are read before an early cut, to score it."""
     keep_cached: bool = False
     """Whether the first cut copies, and so leaves the whole prompt in the prefix cache."""
 
     @property
+    def stride(self) -> int:
+        """What an early cut drops. Only half a chunk, as the question has yet to be read."""
+        return max(self.chunk // 2, 1)
+
+    @property
     def num_early_cuts(self) -> int:
         """Cuts before the prompt's end. Each leaves more than a probe's worth of prompt unread."""
-        if not self.chunk:
-            return 0
-        return max(self.prompt_tokens - self.probe - self.capacity - 1, 0) // self.chunk
+        return self._strides(self.prompt_tokens - self.probe - 1) if self.chunk else 0
+
+    def _strides(self, num_tokens: int) -> int:
+        return max((num_tokens - self.capacity - self.chunk) // self.stride + 1, 0)
 
     @property
     def first_cut(self) -> int:
@@ -72,9 +79,8 @@ class Plan:
     def next_cut(self, num_tokens: int) -> int:
         """The first cut after `num_tokens`."""
         if self.capacity < self.prompt_tokens > num_tokens:
-            chunks = max(num_tokens - self.capacity, 0) // (self.chunk or 1) + 1
-            if chunks <= self.num_early_cuts:
-                return self.capacity + chunks * self.chunk
+            if (done := self._strides(num_tokens)) < self.num_early_cuts:
+                return self.capacity + self.chunk + done * self.stride
             return self.prompt_tokens
         base = max(self.prompt_tokens, self.capacity)
         return base + (max(num_tokens - base, 0) // self.interval + 1) * self.interval
@@ -86,17 +92,17 @@ class Plan:
     def evicted(self, num_tokens: int) -> int:
         """Entries gone once `num_tokens` are computed and any cut there has run."""
         if num_tokens < self.prompt_tokens:
-            chunks = max(num_tokens - self.capacity, 0) // (self.chunk or 1)
-            return min(chunks, self.num_early_cuts) * self.chunk
+            return min(self._strides(num_tokens), self.num_early_cuts) * self.stride
         base = max(self.prompt_tokens, self.capacity)
         return base - self.capacity + max(num_tokens - base, 0) // self.interval * self.interval
 
+    def kept(self, num_tokens: int) -> int:
+        return num_tokens - self.evicted(num_tokens)
+
     def peak(self, num_tokens: int) -> int:
         """The most entries held on the way to `num_tokens`, which is at least the prompt."""
-        prompt, early = self.prompt_tokens, self.num_early_cuts
-        reading = prompt - early * self.chunk
-        if early:
-            reading = max(reading, self.capacity + self.chunk + self.probe)
+        prompt = self.prompt_tokens
+        reading = self.capacity + self.chunk + self.probe if self.num_early_cuts else prompt
         writing = min(num_tokens - max(prompt - self.capacity, 0), self.capacity + self.interval)
         return max(reading, writing)
 

@@ -42,7 +42,7 @@ class Settings:
     prefill: str | None = _setting(
         values.choice("auto", "full", "chunked"), "auto, full or chunked: how a prompt is read"
     )
-    chunk: int | None = _setting(values.whole(16), "prompt tokens between chunked evictions")
+    chunk: int | None = _setting(values.whole(16), "growth past the capacity in a chunked prefill")
     window: int | None = _setting(values.whole(0), "the policy's own recent window")
     pool: int | None = _setting(values.whole(1, 1024), "the policy's pooling width")
 
@@ -68,6 +68,9 @@ class ServerSettings:
         values.whole(1, 1024), "queries remembered per request, which bounds kv_window"
     )
     uneven: bool | None = _setting(values.switch, "let heads and layers hold different counts")
+    shadow_rate: float | None = _setting(
+        values.share(1), "share of evicted answers that are re-read with the full cache"
+    )
 
 
 REQUEST_FIELDS = {f"kv_{f.name}": f.metadata for f in fields(Settings)}

@@ -21,7 +21,7 @@ def read_body(raw: bytes, http: Exchange) -> None:
         return
     http.beam_search = body.get("use_beam_search") in (True, "true")
     # `extra_body` is an argument of the OpenAI client, which people also send as it is.
-    extra = body.get("extra_body") if isinstance(body.get("extra_body"), dict) else {}
+    extra = body["extra_body"] if isinstance(body.get("extra_body"), dict) else {}
     for place in (body.get("vllm_xargs"), body, extra.get("vllm_xargs"), extra):
         for name, value in eviction_fields(place if isinstance(place, dict) else None).items():
             if value is not None and http.fields.setdefault(name, value) != value:

@@ -1,6 +1,7 @@
 """`kvevict policies`"""
 
 import argparse
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
@@ -21,13 +22,18 @@ def _cost(policy: Policy, window: int) -> str:
     return reads + ("; needs --kv-uneven" if policy.uneven else "")
 
 
+def describe(policy: Policy) -> dict[str, Any]:
+    window = policy.default_window(EXAMPLE_CAPACITY)
+    about = {"name": policy.name, "keeps": policy.summary, "window": window, "pool": policy.pool}
+    return about | {"cost": _cost(policy, window)}
+
+
 def main(argv: list[str]) -> None:
     argparse.ArgumentParser(prog="kvevict policies", description=__doc__).parse_args(argv)
     caption = f"Default kv_window and kv_pool at kv_capacity {EXAMPLE_CAPACITY}."
     table = Table("policy", "keeps", "window", "pool", "cost", caption=caption, box=None)
     table.columns[0].no_wrap = True
-    for name, policy in policies.registry().items():
-        window = policy.default_window(EXAMPLE_CAPACITY)
-        table.add_row(name, policy.summary, str(window), str(policy.pool), _cost(policy, window))
+    for policy in policies.registry().values():
+        table.add_row(*map(str, describe(policy).values()))
     table.add_row(policies.NONE, "everything", "", "", "")
     Console(markup=False).print(table)

@@ -1,8 +1,9 @@
 """Follows each HTTP request through vLLM's own routes: reads its fields, and adds its block."""
 
+import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
@@ -11,7 +12,11 @@ from kvevict_server.body import read_body
 from kvevict_server.response import BlockWriter
 from vllm_kvevict.engine import exchange
 from vllm_kvevict.engine.admission import check_early
+from vllm_kvevict.engine.config import is_on
 from vllm_kvevict.engine.hooks import around
+
+if TYPE_CHECKING:
+    from kvevict_server.monitor import Monitor
 
 
 @functools.cache
@@ -28,11 +33,28 @@ class EvictionMiddleware:
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
+        self.monitor: Monitor | None = None
         _install()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["method"] != "POST":
-            return await self.app(scope, receive, send)
+        if scope["type"] == "lifespan":
+            return await self._live(scope, receive, send)
+        if scope.get("method") == "POST":
+            return await self._follow(scope, receive, send)
+        if self.monitor and scope["path"].rstrip("/").endswith("/metrics"):
+            await self.monitor.refresh()
+        await self.app(scope, receive, send)
+
+    async def _live(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with contextlib.ExitStack() as stack:
+            engine = getattr(scope["app"].state, "engine_client", None)
+            if engine is not None and is_on(engine.vllm_config):
+                from kvevict_server import services  # only now: it registers the metrics
+
+                self.monitor = stack.enter_context(services.running(scope["app"]))
+            await self.app(scope, receive, send)
+
+    async def _follow(self, scope: Scope, receive: Receive, send: Send) -> None:
         http, chunks = exchange.Exchange(), list[bytes]()
 
         async def receive_and_read() -> Message:
@@ -49,3 +71,5 @@ class EvictionMiddleware:
             await self.app(scope, receive_and_read, BlockWriter(send, http.tally))
         finally:
             exchange.current.reset(token)
+            if self.monitor and http.refused_field:
+                self.monitor.metrics.rejected(http.refused_field)

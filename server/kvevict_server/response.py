@@ -47,7 +47,7 @@ class BlockWriter:
             if self.start:
                 return await self._send_json(self.start, message, usage)
             if self.streaming:
-                message = message | {"body": self._release(message, usage)}
+                message = {**message, "body": self._release(message, usage)}
         await self.send(message)
 
     async def _send_json(self, start: Message, message: Message, usage: Usage) -> None:
@@ -56,7 +56,7 @@ class BlockWriter:
             body = _with_block(self.held, usage) if self.held.startswith(b"{") else self.held
             MutableHeaders(scope=start)["content-length"] = str(len(body))
             await self.send(start)
-            await self.send(message | {"body": body})
+            await self.send({**message, "body": body})
 
     def _release(self, message: Message, usage: Usage) -> bytes:
         """The part of the stream that can go out now."""

@@ -39,7 +39,6 @@ class Rules:
         window = methods.WINDOWS.get(self.policy, 0)
         window = get("kv_window", self.capacity // 2 if self.policy == "h2o" else window)
         self.window = min(window, self.capacity - len(self.fixed))
-        self.recent = max(self.window, get("kv_protect_suffix", ends))
         self.pool = get("kv_pool", methods.POOLS.get(self.policy, 1))
         self.interval = get("kv_interval", max(16, self.capacity // 8))
         self.asks = self.policy in methods.WINDOWS
@@ -47,7 +46,11 @@ class Rules:
         self.early = []
         if get("kv_prefill") == "chunked":
             chunk = get("kv_chunk", max(256, self.capacity))
-            self.early = list(range(self.capacity + chunk, self.prompt - self.probe, chunk))
+            self.early = list(range(self.capacity + chunk, self.prompt - self.probe, chunk // 2))
+            self.carried = self.capacity + chunk - chunk // 2
+        if self.early and self.probe and "kv_window" not in self.fields:
+            self.window = min(self.window, 16)
+        self.recent = max(self.window, get("kv_protect_suffix", ends))
 
     def is_cut(self, count):
         if count < self.prompt:
@@ -59,7 +62,7 @@ class Rules:
 
 
 def _attention(module, query, key, value, attention_mask, scaling, rules, order, layers, **kwargs):
-    """`order` lists (position, is_probe). Probes lie in the sequence, but no real token sees one."""
+    """`order` lists (position, is_probe). Probes lie in the sequence, unseen by real tokens."""
     q, k, v = query[0].double(), key[0].double(), value[0].double()
     q = (q * scaling).unflatten(0, (len(k), -1))
     window = kwargs.get("sliding_window")

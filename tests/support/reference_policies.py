@@ -118,7 +118,7 @@ def cut(rules, heads, count, layer, projection):
             if (position := head.positions[i]) < count
         ]
         rankings.append(sorted(entries, reverse=True))
-    counts = [rules.capacity] * len(heads)
+    counts = [rules.carried if early else rules.capacity] * len(heads)
     if policy == "adakv" and not early:
         sure = rules.capacity // 5
         rest = sorted(

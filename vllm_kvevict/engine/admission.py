@@ -87,11 +87,14 @@ def _admit(
             for name in fields.keys() & REQUEST_FIELDS.keys():
                 raise bad_value(name, fields[name], SWITCHED_OFF)
             return None, params.max_tokens
+        if http.full_cache:
+            return None, params.max_tokens
         plan, limit = _plan(processor, source, fields, params)
         if plan and http.beam_search:
             raise bad_value("use_beam_search", True, f"beam search cannot evict. {FULL_CACHE}")
         return plan, limit
     except SettingError as error:
+        http.refused_field = error.field
         raise VLLMValidationError(str(error), parameter=error.field) from None
 
 

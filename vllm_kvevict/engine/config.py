@@ -105,6 +105,11 @@ def check_features(config: VllmConfig) -> None:
             "uneven counts on vLLM's own CPU build: its keys are packed",
             "Remove --kv-uneven",
         ),
+        (
+            server_settings(config).shadow_rate and model.logprobs_mode != "raw_logprobs",
+            "shadow scoring on anything but raw log-probabilities",
+            "Remove --logprobs-mode or --kv-shadow-rate",
+        ),
         (model.use_mla, "MLA: its cache has no keys for each head", OTHER_MODEL),
         (model.is_encoder_decoder, "encoder-decoder models", OTHER_MODEL),
         (model.is_diffusion, "diffusion models", OTHER_MODEL),

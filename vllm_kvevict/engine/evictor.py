@@ -17,6 +17,7 @@ from vllm_kvevict.engine.config import server_settings
 from vllm_kvevict.engine.hooks import around
 from vllm_kvevict.engine.layers import output_metric, shape_of
 from vllm_kvevict.engine.messages import SPILL_ROWS, Step, Task
+from vllm_kvevict.engine.stopwatch import Stopwatch
 from vllm_kvevict.kernels.paged import open_cache, tile_size
 from vllm_kvevict.kernels.queries import QueryStore
 from vllm_kvevict.kernels.uneven import CpuUnevenAttention, UnevenAttention
@@ -52,6 +53,7 @@ class Evictor:
         self.hidden = torch.zeros(max_tokens, dtype=torch.int32, device=device)
         """For each row of the batch, how much shorter stock attention sees its sequence."""
 
+        self.stopwatch = Stopwatch(device)
         self.held: dict[str, Held] = {}
         # By the runner's index for a request, so that a step needs no loop over requests:
         self.evicted = np.zeros(max_requests, np.int64)
@@ -237,7 +239,8 @@ class Evictor:
             if not self.prepared:
                 raise RuntimeError("KV eviction: the runner bypassed prepare_attn")
             jobs = [self._job(task) for task in self.step.tasks]
-            self.compactor.run(jobs)
+            with self.stopwatch.lap():
+                self.compactor.run(jobs)
             for task, job in zip(self.step.tasks, jobs, strict=True):
                 if task.cut:
                     self._refresh(task.request_id, job.uneven)

@@ -26,7 +26,10 @@ class Exchange:
     """The eviction fields as the client sent them, before vLLM's schema converted any."""
     error: SettingError | None = None
     """Raised when generation starts, so that each route reports it in its own shape."""
+    refused_field: str | None = None
     beam_search: bool = False
+    full_cache: bool = False
+    """The server's own request, to which its defaults and `max_capacity` do not apply."""
     tally: Tally = field(default_factory=Tally)
 
 

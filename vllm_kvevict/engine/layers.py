@@ -67,7 +67,7 @@ def shape_of(layer: Attention) -> Shape:
 
 def output_metric(model: nn.Module, layers: dict[str, Attention], device: torch.device) -> Tensor:
     """`Entries.output_metric`. The identity for a projection that is quantized or not found."""
-    weights = {}
+    weights: dict[str | None, list[Tensor | None]] = {}
     for name, module in model.named_modules():
         if match := re.search(r"layers\.(\d+)\..*\b(o|out)_proj(\.base_layer)?$", name):
             weights.setdefault(match[1], []).append(getattr(module, "weight", None))

@@ -45,6 +45,7 @@ class EvictingManager(FullAttentionManager):
         super().__init__(*args, **kwargs)
         self.progress: dict[str, Progress] = {}
         """Replaced by the scheduler's own dictionary."""
+        self.freed_blocks = 0
         self._replacements: dict[str, dict[int, KVCacheBlock]] = {}
 
     @classmethod
@@ -67,7 +68,7 @@ class EvictingManager(FullAttentionManager):
         if not self.enable_caching:
             return range(0)
         untouched = 0 if policies.get(plan.policy).uneven else plan.protection.prefix
-        return range(untouched // self.block_size, cdiv(plan.capacity, self.block_size))
+        return range(untouched // self.block_size, cdiv(plan.kept(plan.first_cut), self.block_size))
 
     def _to_replace(self, request_id: str, plan: Plan, hits: Sequence[KVCacheBlock]) -> list[int]:
         if plan.keep_cached:
@@ -141,10 +142,10 @@ class EvictingManager(FullAttentionManager):
         replacements = self._replacements.pop(request_id, {})
         num_kept = cdiv(capacity, self.block_size)
         released = [*(blocks[i] for i in replacements), *blocks[num_kept:]]
+        self.freed_blocks += len(blocks) - num_kept
         blocks[:] = [replacements.get(i, blocks[i]) for i in range(num_kept)]
-        self.block_pool.free_blocks(
-            reversed(released)
-        )  # so that a cached prompt loses its end first
+        # In reverse, so that a cached prompt loses its end first.
+        self.block_pool.free_blocks(reversed(released))
         return bool(replacements)
 
     def pop_blocks_for_free(self, request_id: str) -> list[KVCacheBlock]:

@@ -6,9 +6,10 @@ from typing import Any
 from vllm.outputs import RequestError
 from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
-from vllm_kvevict.engine import probe
+from vllm_kvevict.engine import probe, stats
 from vllm_kvevict.engine.config import OTHER_MODEL, POOL_TOKENS, refuse, server_settings
 from vllm_kvevict.engine.hooks import around, require
 from vllm_kvevict.engine.manager import EvictingManager, Progress
@@ -23,7 +24,11 @@ class SyncScheduler(scheduler.Scheduler):
             scheduler.Scheduler, "_reserve_prefill_lookahead", "_preempt_request", "_free_request"
         )
         require(self, "grammar_compile_error_reqs")
+        setattr(EngineCore, stats.METHOD, stats.snapshot)
+        self.plans: dict[str, Plan] = {}
         self.progress: dict[str, Progress] = {}
+        """Only for the requests that may get as far as a cut."""
+        self.untimed_tasks = False
         self.managers: list[EvictingManager] = []
         coordinator, spare = self.kv_cache_manager.coordinator, self.kv_cache_config.num_blocks - 1
         groups = self.kv_cache_config.kv_cache_groups
@@ -32,7 +37,9 @@ class SyncScheduler(scheduler.Scheduler):
                 manager.progress = self.progress
                 self.managers.append(manager)
             else:
-                spare -= group.max_allocated_blocks_per_request(self.vllm_config)
+                # vLLM's figure leaves out the recurrent states that steps in flight still hold.
+                in_flight = self.vllm_config.max_concurrent_batches
+                spare -= group.max_allocated_blocks_per_request(self.vllm_config) + in_flight
         if not self.managers:
             remedy = f"Lower --max-model-len to the sliding window, if it has one. {OTHER_MODEL}"
             raise refuse("a model that has no full-attention layer", remedy)
@@ -43,15 +50,23 @@ class SyncScheduler(scheduler.Scheduler):
         self._stale_tables: set[str] = set()
 
         if len(self.managers) < len(groups):
+            around(coordinator, "remove_skipped_blocks")(self._slide_up_to_cut)
+            around(coordinator, "cache_blocks")(self._publish_before_cut)
 
-            @around(coordinator, "remove_skipped_blocks")
-            def _(
-                remove: Callable[..., None], request_id: str, done: int, *a: Any, **k: Any
-            ) -> None:
-                # A sliding window must not move on through a probe, which will be undone.
-                if progress := self.progress.get(request_id):
-                    done = min(done, progress.plan.next_cut(progress.last_cut))
-                remove(request_id, done, *a, **k)
+    def _slide_up_to_cut(
+        self, slide: Callable[..., None], request_id: str, done: int, *args: Any, **kwargs: Any
+    ) -> None:
+        """A sliding window must not move on through a probe, which will be undone."""
+        if progress := self.progress.get(request_id):
+            done = min(done, progress.plan.next_cut(progress.last_cut))
+        slide(request_id, done, *args, **kwargs)
+
+    def _publish_before_cut(
+        self, publish: Callable[..., None], request: Request, *args: Any
+    ) -> None:
+        """After a cut, sliding windows and recurrent states differ from the full cache's too."""
+        if not ((progress := self.progress.get(request.request_id)) and progress.last_cut):
+            publish(request, *args)
 
     def add_request(self, request: Request) -> None:
         plan = plan_of(request.sampling_params)
@@ -64,6 +79,8 @@ class SyncScheduler(scheduler.Scheduler):
         elif plan and plan.first_cut <= most:
             self.progress[request.request_id] = Progress(plan)
             _limit_prefix_cache(request, plan, self.hash_block_size)
+        if plan:
+            self.plans[request.request_id] = plan
         super().add_request(request)
 
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
@@ -76,6 +93,7 @@ class SyncScheduler(scheduler.Scheduler):
         result = super()._free_request(request, *args, **kwargs)
         self._stale_tables.discard(request.request_id)
         self.progress.pop(request.request_id, None)
+        self.plans.pop(request.request_id, None)
         return result
 
     def _reserve_prefill_lookahead(self, request: Request, start: int, count: int) -> int:
@@ -133,12 +151,14 @@ class SyncScheduler(scheduler.Scheduler):
             blocks = [manager.block_ids(request_id) for manager in self.managers]
             task = Task(request_id, end - count, end, end - (pending or plan.num_queries), blocks)
             step.tasks.append(task)
+            self.untimed_tasks = True
             progress.accumulated += pending
             if pending > self._ring:
                 task.spill, spilled = spilled, spilled + min(count, pending)
             if end == progress.due:
                 task.cut = plan.next_cut(progress.last_cut)
-                if any([manager.cut(request_id, plan.capacity) for manager in self.managers]):  # noqa: C419
+                replaced = [each.cut(request_id, plan.kept(task.cut)) for each in self.managers]
+                if any(replaced):
                     task.targets = [manager.block_ids(request_id) for manager in self.managers]
                 progress.advance(task.cut)
                 request.num_computed_tokens = task.cut  # back over the probe, if there was one

@@ -8,6 +8,7 @@ from vllm.logger import init_logger
 from vllm.v1.worker.worker_base import WorkerBase
 
 from vllm_kvevict.compaction import STATE_BYTES_PER_ENTRY
+from vllm_kvevict.engine.audit import Audit
 from vllm_kvevict.engine.evictor import Evictor
 from vllm_kvevict.engine.hooks import require
 from vllm_kvevict.engine.layers import evicting_layers
@@ -73,7 +74,7 @@ class EvictingWorker(WorkerBase):
     def execute_model(self, scheduler_output: Any) -> Any:
         step, runner = getattr(scheduler_output, "kvevict", None), self.model_runner
         for request_id in step.replaced if step else ():
-            empty = tuple([] for _ in runner.kv_cache_config.kv_cache_groups)
+            empty = tuple(list[int]() for _ in runner.kv_cache_config.kv_cache_groups)
             index = runner.req_states.req_id_to_index[request_id]
             runner.block_tables.append_block_ids(index, empty, overwrite=True)
         if self.evictor is None:
@@ -82,3 +83,16 @@ class EvictingWorker(WorkerBase):
         output = super().execute_model(scheduler_output)
         self.evictor.finish()
         return output
+
+    def kvevict_seconds(self) -> list[float]:
+        return self.evictor.stopwatch.drain() if self.evictor else []
+
+    @torch.inference_mode()
+    def kvevict_audit(self, action: str, *args: Any) -> Any:
+        """For `kvevict check`: "start", then the methods of `Audit`."""
+        if self.evictor is None:
+            return None
+        if action == "start":
+            self._audit = Audit(self.evictor)
+            return None
+        return getattr(self._audit, action)(*args)

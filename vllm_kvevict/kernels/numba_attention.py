@@ -32,7 +32,7 @@ def _split(lengths: Array) -> tuple[Array, Array]:
 
 @_inline
 def _attend(query: Array, data: Array, rows: Array, scale: float, size: int, part: Array) -> None:
-    """Fill `part[group]` with the weighted sum of values, the largest logit and the total weight."""
+    """Fill `part[group]` with the weighted sum of values, the top logit and the total weight."""
     group = len(query)
     scaled, sums = np.empty((group, size), np.float32), np.zeros((group, size), np.float32)
     weights = np.empty((group, len(rows)), np.float32)

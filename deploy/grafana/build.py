@@ -1,0 +1,186 @@
+"""Writes the dashboards' JSON. `make dashboards` runs it."""
+
+from pathlib import Path
+
+from grafana_foundation_sdk.builders import common, dashboard, prometheus, timeseries, xychart
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models.dashboard import (
+    DataSourceRef,
+    DataTransformerConfig,
+    VariableRefresh,
+)
+from grafana_foundation_sdk.models.prometheus import PromQueryFormat
+from grafana_foundation_sdk.models.xychart import SeriesMapping
+
+FOLDER = Path(__file__).parent / "dashboards"
+SOURCE = DataSourceRef(type_val="prometheus", uid="prometheus")
+MODEL = 'model_name="$model"'
+ARM, ARM_LEGEND = "policy, capacity", "{{policy}}, C up to {{capacity}}"
+
+
+def total(metric: str, by: str = "") -> str:
+    return f"sum by ({by}) ({metric}{{{MODEL}}})"
+
+
+def rate(metric: str, by: str = "", window: str = "$__rate_interval") -> str:
+    return f"sum by ({by}) (rate({metric}{{{MODEL}}}[{window}]))"
+
+
+def quantile(share: float, metric: str, by: str = "le") -> str:
+    return f"histogram_quantile({share}, {rate(f'{metric}_bucket', by, '5m')})"
+
+
+def per_shadow_token(metric: str) -> str:
+    return f"{rate(metric, ARM, '10m')} / {rate('kvevict_shadow_tokens_total', ARM, '10m')}"
+
+
+def graph(title: str, about: str, unit: str, queries: dict[str, str]) -> timeseries.Panel:
+    panel = timeseries.Panel().title(title).description(about).datasource(SOURCE)
+    for name, (legend, query) in zip("ABCD", queries.items(), strict=False):
+        panel.with_target(prometheus.Dataquery().ref_id(name).expr(query).legend_format(legend))
+    return panel.unit(unit).min(0).span(12).height(8)
+
+
+def board(uid: str, title: str, variables: dict[str, str], *panels: object) -> dashboard.Dashboard:
+    built = dashboard.Dashboard(title).uid(uid).tags(["kvevict"]).refresh("10s")
+    for name, query in ({"model": "kvevict_pool_tokens, model_name"} | variables).items():
+        variable = dashboard.QueryVariable(name).datasource(SOURCE).query(f"label_values({query})")
+        built.with_variable(variable.refresh(VariableRefresh.ON_TIME_RANGE_CHANGED))
+    for panel in panels:
+        built.with_panel(panel)
+    return built.time("now-30m", "now")
+
+
+def occupancy() -> dashboard.Dashboard:
+    resident = total("kvevict_resident_tokens")
+    return board(
+        "kvevict-occupancy",
+        "KV eviction: occupancy",
+        {},
+        graph(
+            "Pool use",
+            "The share of KV blocks that requests hold.",
+            "percentunit",
+            {"engine {{engine}}": total("vllm:kv_cache_usage_perc", "engine")},
+        ),
+        graph(
+            "Logical against resident tokens",
+            "The gap is what eviction saves. Logical tokens above the pool would not have fitted.",
+            "short",
+            {
+                "logical": total("kvevict_logical_tokens"),
+                "resident": resident,
+                "pool": total("kvevict_pool_tokens"),
+            },
+        ),
+        graph(
+            "Protected share",
+            "Of resident tokens. Near 100%, policies have nothing left to choose.",
+            "percentunit",
+            {"protected": f"{total('kvevict_protected_tokens')} / clamp_min({resident}, 1)"},
+        ),
+        graph(
+            "Queue",
+            "Requests that wait while the pool is full would gain from a lower capacity.",
+            "short",
+            {state: total(f"vllm:num_requests_{state}") for state in ("running", "waiting")},
+        ),
+        graph(
+            "Preemptions",
+            "A preempted request is read again from its start.",
+            "ops",
+            {"engine {{engine}}": rate("vllm:num_preemptions_total", "engine")},
+        ),
+        graph(
+            "Eviction time",
+            "Scoring and compaction, in the steps that had any.",
+            "s",
+            {f"p{p}": quantile(p / 100, "kvevict_eviction_seconds") for p in (50, 99)},
+        ),
+        graph(
+            "Share of time spent evicting",
+            "If it is high, raise kv_interval.",
+            "percentunit",
+            {"engine {{engine}}": rate("kvevict_eviction_seconds_sum", "engine")},
+        ),
+        graph(
+            "Refused requests",
+            "By the field at fault.",
+            "reqps",
+            {"{{reason}}": f"{rate('kvevict_rejected_requests_total', 'reason')} > 0"},
+        ),
+    )
+
+
+def trade_off() -> xychart.Panel:
+    panel = xychart.Panel().title("Evaluated score against tokens/s").datasource(SOURCE)
+    panel.description("From `--publish`. Choose the tasks above. Up and right is better.")
+    labels = ["policy", "capacity", "protection"]
+    for name, metric, task in (("A", "tokens_per_second", "$speed"), ("B", "score", "$score")):
+        query = f'max by ({", ".join(labels)}) (kvevict_eval_{metric}{{{MODEL}, task="{task}"}})'
+        target = prometheus.Dataquery().ref_id(name).expr(query).instant()
+        panel.with_target(target.format(PromQueryFormat.TABLE))
+    names = {"Value #A": "tokens/s", "Value #B": "score"}
+    for step, options in {
+        "merge": {},
+        "organize": {"excludeByName": {"Time": True}, "renameByName": names},
+        "partitionByValues": {"fields": labels},
+    }.items():
+        panel.with_transformation(DataTransformerConfig(id_val=step, options=options))
+    panel.legend(common.VizLegendOptions().show_legend(True))
+    return panel.mapping(SeriesMapping.AUTO).span(24).height(11)
+
+
+def accuracy() -> dashboard.Dashboard:
+    gauges = {"score": "kvevict_eval_score", "speed": "kvevict_eval_tokens_per_second"}
+    return board(
+        "kvevict-accuracy",
+        "KV eviction: accuracy against throughput",
+        {name: f"{gauge}{{{MODEL}}}, task" for name, gauge in gauges.items()},
+        graph(
+            "Live agreement with the full cache",
+            "Of the tokens that shadow scoring re-read. It needs --kv-shadow-rate.",
+            "percentunit",
+            {ARM_LEGEND: per_shadow_token("kvevict_shadow_agreed_tokens_total")},
+        ),
+        graph(
+            "Output tokens/s",
+            "By policy and capacity. The total includes requests that keep their full cache.",
+            "short",
+            {
+                ARM_LEGEND: rate("kvevict_generation_tokens_total", ARM),
+                "all": rate("vllm:generation_tokens_total"),
+            },
+        ),
+        trade_off(),
+        graph(
+            "Log-probability gap",
+            "The mean absolute difference from the full cache, in nats a token.",
+            "none",
+            {ARM_LEGEND: per_shadow_token("kvevict_shadow_logprob_gap_total")},
+        ),
+        graph(
+            "Median share of tokens kept",
+            "When a request ends.",
+            "percentunit",
+            {"{{policy}}": quantile(0.5, "kvevict_retention_ratio", "le, policy")},
+        ),
+        graph(
+            "Answers that shadow scoring skipped",
+            "If many are skipped, live agreement speaks only for quiet times or short requests.",
+            "ops",
+            {"{{reason}}": rate("kvevict_shadow_skipped_total", "reason")},
+        ),
+    )
+
+
+def files() -> dict[Path, str]:
+    encode = JSONEncoder(sort_keys=True, indent=1).encode
+    return {
+        FOLDER / f"{b.__name__}.json": encode(b().build()) + "\n" for b in (occupancy, accuracy)
+    }
+
+
+if __name__ == "__main__":
+    for path, text in files().items():
+        path.write_text(text)

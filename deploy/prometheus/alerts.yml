@@ -1,0 +1,39 @@
+groups:
+  - name: kvevict
+    rules:
+      # Only where half an hour scored enough tokens to judge by.
+      - record: kvevict:shadow_agreement:ratio30m
+        expr: |
+          sum by (model_name, policy, capacity) (increase(kvevict_shadow_agreed_tokens_total[30m]))
+          / (sum by (model_name, policy, capacity) (increase(kvevict_shadow_tokens_total[30m])) > 500)
+
+      - alert: KvevictAgreementFalling
+        expr: |
+          kvevict:shadow_agreement:ratio30m < 0.7
+          or kvevict:shadow_agreement:ratio30m < avg_over_time(kvevict:shadow_agreement:ratio30m[1d]) - 0.1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.policy }} at capacity {{ $labels.capacity }} agrees less with the full cache"
+          action: Raise the capacity or protect more. `kvevict tune` finds a setting.
+
+      - alert: KvevictPoolSaturated
+        expr: |
+          avg_over_time(vllm:kv_cache_usage_perc[5m]) > 0.9
+          and avg_over_time(vllm:num_requests_waiting[5m]) >= 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Engine {{ $labels.engine }} is queueing requests behind a full KV pool"
+          action: Lower the default capacity, set --kv-max-capacity, or add an engine.
+
+      - alert: KvevictPreemptionStorm
+        expr: |
+          rate(vllm:num_preemptions_total[5m]) > 0.05
+          and rate(vllm:num_preemptions_total[5m])
+            > 0.2 * sum without (finished_reason) (rate(vllm:request_success_total[5m]))
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Engine {{ $labels.engine }} keeps preempting requests and reading them again"
+          action: Lower --max-num-seqs, or give requests that have none a capacity.

@@ -1,0 +1,40 @@
+# What compose.yaml and compose.cpu.yaml share.
+services:
+  server:
+    build:
+      context: ..
+    command: >-
+      ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      --kv-policy ${KV_POLICY:-snapkv}
+      --kv-capacity ${KV_CAPACITY:-1024}
+      --kv-shadow-rate ${KV_SHADOW_RATE:-0.05}
+      ${SERVE_ARGS:-}
+    environment:
+      VLLM_API_KEY: ${VLLM_API_KEY:?set it in deploy/.env}
+      HF_TOKEN: ${HF_TOKEN:-}
+      VLLM_NO_USAGE_STATS: "1"
+    ports: ["127.0.0.1:${SERVER_PORT:-8000}:8000"]
+    volumes: ["models:/root/.cache"]
+    shm_size: 8gb
+    restart: unless-stopped
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    ports: ["127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"]
+    volumes: ["./prometheus:/etc/prometheus:ro", "prometheus:/prometheus"]
+    restart: unless-stopped
+
+  grafana:
+    image: grafana/grafana:11.6.0
+    environment:
+      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_ADMIN_PASSWORD:?set it in deploy/.env}
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/occupancy.json
+    ports: ["127.0.0.1:${GRAFANA_PORT:-3000}:3000"]
+    volumes:
+      - ./grafana/provisioning:/etc/grafana/provisioning:ro
+      - ./grafana/dashboards:/etc/grafana/dashboards:ro
+      - grafana:/var/lib/grafana
+    restart: unless-stopped
+
+volumes: {models: {}, prometheus: {}, grafana: {}}

@@ -1,0 +1,60 @@
+"""The settings that a run compares."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvevict_loadtest.client import Json, RequestFailed, Server
+from kvevict_loadtest.errors import UserError
+
+
+@dataclass(frozen=True)
+class Arm:
+    policy: str = "none"
+    capacity: int | None = None
+    protection: float | None = None
+
+    @classmethod
+    def of(cls, row: Json) -> "Arm":
+        return cls(row["policy"], row["capacity"], row["protection"])
+
+    def fields(self, extra: Json | None = None) -> Json:
+        """For `vllm_xargs`."""
+        if self == FULL:
+            return {"kv_policy": self.policy}
+        own = {"kv_policy": self.policy, "kv_capacity": self.capacity}
+        return (extra or {}) | own | {"kv_protect": self.protection}
+
+    def __str__(self) -> str:
+        if self == FULL:
+            return "full cache"
+        return f"{self.policy}, C={self.capacity}, protection {self.protection:g}"
+
+
+FULL = Arm()
+
+
+def try_out(server: Server, arm: Arm, extra: Json | None = None) -> Arm:
+    """Fail now if the server would refuse the arm. Returns it with its policy's own spelling."""
+    try:
+        _, response = server.complete(
+            {"prompt": "a", "max_tokens": 1, "vllm_xargs": arm.fields(extra)}
+        )
+    except RequestFailed as error:
+        raise UserError(f"the server refuses the arm '{arm}': {error}") from None
+    return (
+        arm if arm == FULL else Arm(response["kv_eviction"]["policy"], arm.capacity, arm.protection)
+    )
+
+
+def sweep(
+    server: Server,
+    policies: Sequence[str],
+    capacities: Sequence[int],
+    protections: Sequence[float],
+    extra: Json | None = None,
+) -> list[Arm]:
+    """Every combination, after the full cache."""
+    evicting = [name for name in policies if name.lower() != FULL.policy]
+    arms = [FULL, *itertools.starmap(Arm, itertools.product(evicting, capacities, protections))]
+    return list(dict.fromkeys(try_out(server, arm, extra) for arm in arms))

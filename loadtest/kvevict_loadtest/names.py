@@ -1,0 +1,15 @@
+"""The built-in tasks. No other name becomes a Prometheus label."""
+
+LONGBENCH = (
+    *("narrativeqa", "qasper", "multifieldqa_en", "multifieldqa_zh"),
+    *("hotpotqa", "2wikimqa", "musique", "dureader"),
+    *("gov_report", "qmsum", "multi_news", "vcsum"),
+    *("trec", "triviaqa", "samsum", "lsht"),
+    *("passage_count", "passage_retrieval_en", "passage_retrieval_zh", "lcc", "repobench-p"),
+)
+RULER = (
+    *(f"niah_{kind}_{number}" for kind in ("single", "multikey") for number in (1, 2, 3)),
+    *("niah_multivalue", "niah_multiquery", "vt", "cwe", "fwe", "qa_1", "qa_2"),
+)
+SCENARIOS = ("documents", "long-generation", "multi-turn", "mixed", "answers")
+PUBLISHED = ("longbench", "ruler", "custom", "loadtest", *LONGBENCH, *RULER, *SCENARIOS)

@@ -1,0 +1,45 @@
+"""Prompts and scorers, taken from the installed lm-eval package."""
+
+import ast
+import functools
+import importlib
+import importlib.util
+import warnings
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from kvevict_loadtest.errors import UserError
+
+MISSING = "this suite needs the `eval` extra: run `pip install '.[eval]'` in the kvevict checkout"
+
+
+def optional(module: str) -> Any:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # fuzzywuzzy asks for a GPL package
+            return importlib.import_module(module)
+    except ImportError:
+        raise UserError(MISSING) from None
+
+
+def _tasks() -> Path:
+    if (spec := importlib.util.find_spec("lm_eval")) is None:
+        raise UserError(MISSING)
+    return Path(spec.origin or "").parent / "tasks"
+
+
+@functools.cache
+def longbench_task(name: str) -> dict[str, Any]:
+    """Every value is a string, and a function is its dotted name."""
+    return yaml.load((_tasks() / f"longbench/{name}.yaml").read_bytes(), yaml.BaseLoader)
+
+
+@functools.cache
+def ruler_constant(module: str, name: str) -> Any:
+    """Read from the source, since importing these modules downloads data."""
+    tree = ast.parse((_tasks() / f"ruler/{module}.py").read_bytes())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name:
+            return ast.literal_eval(node.value)
+    raise UserError(f"lm-eval's ruler/{module}.py has no {name}: {MISSING}")

@@ -1,0 +1,90 @@
+"""RULER's tasks, sized with the served model's tokenizer."""
+
+import argparse
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from random import Random
+
+from kvevict_loadtest import options, scoring
+from kvevict_loadtest.client import Server
+from kvevict_loadtest.errors import UserError
+from kvevict_loadtest.items import Item, Suite
+from kvevict_loadtest.names import RULER
+from kvevict_loadtest.suites.ruler_data import Material
+from kvevict_loadtest.suites.ruler_tasks import TASKS, Sample
+
+DEFAULT_ITEMS = 20
+CLOSE_ENOUGH = 0.99
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--tasks", type=options.among(RULER), default=RULER, help="default: all 13")
+    add("--lengths", type=options.counts, default="4096", help="tokens, the answer's included")
+    add("--depths", type=options.shares(1), default="0,0.25,0.5,0.75,1", help="of the needle")
+    add("--seed", type=int, default=0)
+    add("--essays", type=Path, metavar="PATH", help="filler: a text file, or a folder of them")
+    add("--squad", type=Path, metavar="PATH", help="questions for qa_1")
+    add("--hotpotqa", type=Path, metavar="PATH", help="questions for qa_2")
+
+
+def largest(measure: Callable[[int], int], budget: int) -> int | None:
+    """A size whose measure nearly fills the budget, or `None` if even 0 exceeds it."""
+    empty = measure(0)
+    if empty > budget:
+        return None
+    low, high, size = 0, budget + 1, 8  # `low` fits and `high` does not
+    while high - low > 1:
+        size = min(max(size, low + 1), high - 1)
+        if (tokens := measure(size)) > budget:
+            high = size
+        elif tokens >= CLOSE_ENOUGH * budget:
+            return size
+        else:
+            low = size
+        size = min(size * (budget - empty) // max(tokens - empty, 1), size * 64)
+    return low
+
+
+def _item(
+    server: Server, args: argparse.Namespace, material: Material, task: str, number: int
+) -> Item:
+    generate, output = TASKS[task]
+    length, depth = material.length, args.depths[(number + RULER.index(task)) % len(args.depths)]
+
+    @functools.cache
+    def make(size: int) -> tuple[Sample, list[int]]:
+        sample = generate(material, Random(f"{args.seed} {task} {length} {number}"), size, depth)
+        prefix = sample.answer_prefix if args.chat else f" {sample.answer_prefix}"
+        return sample, server.prompt(sample.text, args.chat) + server.tokenize(prefix)
+
+    if (size := largest(lambda size: len(make(size)[1]), length - output)) is None:
+        least = len(make(0)[1]) + output
+        raise UserError(f"{task} needs at least {least} tokens here, but --lengths has {length}")
+    sample, prompt = make(size)
+    metric = scoring.any_found if task.startswith("qa_") else scoring.share_found
+    return Item(
+        id=f"{task}/{length}/{number + 1}",
+        task=task,
+        body={"prompt": prompt, "max_tokens": output},
+        answers=sample.answers,
+        score=functools.partial(metric, sample.answers),
+        length=length,
+        depth=depth if sample.has_depth else None,
+    )
+
+
+def load(args: argparse.Namespace, server: Server) -> Suite:
+    if max(args.lengths) > server.max_model_len:
+        raise UserError(
+            f"--lengths has {max(args.lengths)}, but the server takes {server.max_model_len} tokens"
+        )
+    material, items = Material(args.essays, {"squad": args.squad, "hotpotqa": args.hotpotqa}), []
+    for material.length in args.lengths:
+        for task in args.tasks:
+            items += [
+                _item(server, args, material, task, n) for n in range(args.limit or DEFAULT_ITEMS)
+            ]
+    settings = {name: getattr(args, name) for name in ("tasks", "lengths", "depths", "seed")}
+    return Suite("ruler", items, settings, list(material.used.values()), by_task=True)

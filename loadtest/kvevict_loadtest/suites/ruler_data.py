@@ -1,0 +1,120 @@
+"""The essays and questions that some RULER tasks need: the user's, or else generated ones."""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+from kvevict_loadtest import files
+from kvevict_loadtest.errors import UserError
+from kvevict_loadtest.suites import harness
+
+
+@functools.cache
+def vocabulary(*parts_of_speech: str) -> list[str]:
+    words = harness.optional("wonderwords").RandomWord()
+    return sorted(
+        word for word in words.filter(include_categories=[*parts_of_speech]) if word.isalpha()
+    )
+
+
+@dataclass
+class Question:
+    text: str
+    answers: list[str]
+    documents: list[str]
+
+
+def _sentence(random: Random) -> str:
+    parts = ("adjective", "noun", "verb", "adjective", "noun")
+    return "The {} {} may {} the {} {}.".format(*(random.choice(vocabulary(p)) for p in parts))
+
+
+def _invented(random: Random, hops: int) -> Question:
+    guild, founder, town = (random.choice(vocabulary("noun")).title() for _ in range(3))
+    facts = [f"The {guild} Guild was founded by Doctor {founder}."]
+    facts += [f"Doctor {founder} was born in {town}ville."] * (hops - 1)
+    documents = [f"{_sentence(random)} {fact} {_sentence(random)}" for fact in facts]
+    if hops == 1:
+        return Question(f"Who founded the {guild} Guild?", [founder], documents)
+    return Question(f"Where was the {guild} Guild's founder born?", [f"{town}ville"], documents)
+
+
+def _questions(row: files.Row) -> Iterator[Question]:
+    """From an article of SQuAD, an item of HotpotQA, or a row of context, question and answer."""
+    try:
+        for paragraph in row.get("paragraphs") or ():
+            for asked in (each for each in paragraph["qas"] if each["answers"]):
+                answers = [answer["text"] for answer in asked["answers"]]
+                yield Question(asked["question"], answers, [paragraph["context"]])
+        if row.get("paragraphs"):
+            return
+        if isinstance(context := row.get("context"), list):
+            documents = [f"{title}\n{''.join(sentences)}" for title, sentences in context]
+        else:
+            documents = [row.text("context")]
+    except (KeyError, TypeError, ValueError):
+        raise row.error("is laid out neither as SQuAD nor as HotpotQA") from None
+    if not (answers := row.texts("answers", "answer")):
+        raise row.error(f"needs a field answers or answer, but has {row.filled()}")
+    yield Question(row.text("question", "input"), answers, documents)
+
+
+class Material:
+    def __init__(self, essays: Path | None, sources: dict[str, Path | None]) -> None:
+        self.length = 0
+        """The context length that samples are being made for."""
+        self.used: dict[str, str] = {}
+        """A sentence for the report about each kind of data that a task drew on."""
+        self._paths = sources | {"essays": essays}
+        self._sentences: list[str] = []
+        if essays:
+            paths = sorted(essays.rglob("*.txt")) if essays.is_dir() else [essays]
+            text = " ".join(" ".join(map(files.read_text, paths)).split())
+            # Sentences, or pieces of 300 characters where the text has none.
+            self._sentences = [
+                s.strip() for s in re.findall(r".{1,300}?(?:[.!?](?: |$)|。)|.{1,300}", text)
+            ]
+            if not self._sentences:
+                raise UserError(
+                    f"{essays}: holds no text. Give a text file, or a folder of .txt files"
+                )
+        self._questions, self._documents = {}, {}
+        for name, path in sources.items():
+            if path:
+                found = [q for row in files.read_rows(path, ["context"]) for q in _questions(row)]
+                if not found:
+                    raise UserError(f"{path}: holds no question that has an answer")
+                self._questions[name] = found
+                self._documents[name] = sorted({text for q in found for text in q.documents})
+
+    def _note(self, name: str) -> None:
+        path = self._paths[name]
+        stand_in = f"generated text, so these scores are not RULER's own. Pass --{name}"
+        self.used[name] = f"In the role of {name}: {path.name if path else stand_in}."
+
+    def essay(self, size: int) -> list[str]:
+        self._note("essays")
+        if self._sentences:
+            return list(itertools.islice(itertools.cycle(self._sentences), size))
+        random = Random(0)
+        return [_sentence(random) for _ in range(size)]
+
+    def question(self, source: str, random: Random, size: int) -> tuple[Question, list[str]]:
+        """A question, and `size` documents that do not answer it."""
+        self._note(source)
+        if source in self._questions:
+            asked = random.choice(self._questions[source])
+            others = [text for text in self._documents[source] if text not in asked.documents]
+            Random(random.random()).shuffle(others)
+            if not others:
+                raise UserError(f"{self._paths[source]}: needs at least two different contexts")
+            return asked, list(itertools.islice(itertools.cycle(others), size))
+        hops = 1 if source == "squad" else 2
+        asked, filler = _invented(random, hops), Random(random.random())
+        rivals = (_invented(filler, hops) for _ in itertools.count())
+        documents = (text for q in rivals if q.text != asked.text for text in q.documents)
+        return asked, list(itertools.islice(documents, size))

@@ -1,0 +1,165 @@
+"""`kvevict check`: verifies eviction on the operator's own model, hardware and flags."""
+
+import argparse
+import asyncio
+import os
+import random
+import statistics
+import sys
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from kvevict_server.serve import parse
+from vllm_kvevict import policies
+
+PROMPT, OUTPUT, CAPACITY = 200, 40, 64
+FLOAT32_ERROR = 2e-4
+NOISE_MARGIN = 4
+"""An evicted request may be this many times further from its reference than a plain one is."""
+MAX_QUERY_ERROR = 0.1
+"""Rounding gives about 0.01 in bfloat16. Another token's query gives about 1."""
+
+
+@dataclass
+class Finding:
+    name: str
+    error: float
+    """The mean gap between the run's log-probabilities and the masked reference's."""
+    unmasked: float
+    """The same against the full cache, which must be larger for the check to mean anything."""
+    query_error: float
+    complete: bool
+
+    def verdict(self, tolerance: float) -> str:
+        if not self.complete:
+            return "UNCLEAR: graphs bypassed the reference; do not use cudagraph_mode FULL"
+        if not self.error <= tolerance:
+            return "FAIL: differs from the reference"
+        if self.query_error > MAX_QUERY_ERROR:
+            return "FAIL: scored with the wrong queries"
+        if self.name != policies.NONE and self.unmasked < 2 * tolerance:
+            return "UNCLEAR: rounding hides the effect of eviction"
+        return "ok"
+
+
+def _cases(config: Any) -> dict[str, dict[str, Any]]:
+    from vllm_kvevict.engine.config import limits, server_settings
+
+    can = limits(config, server_settings(config))
+    common = {"kv_capacity": CAPACITY, "kv_interval": 12, "kv_window": min(16, can.max_window)}
+    cases: dict[str, dict[str, Any]] = {policies.NONE: {}}
+    for name, policy in policies.registry().items():
+        if (can.uneven or not policy.uneven) and not (
+            policy.across_layers and can.pipeline_parallel
+        ):
+            cases[name] = common | {"kv_policy": name}
+    return cases | {"chunked": common | {"kv_prefill": "chunked", "kv_chunk": 48}}
+
+
+async def _generate(engine: Any, name: str, tokens: list[int], **options: Any) -> Any:
+    from vllm import SamplingParams
+
+    prompt = {"prompt_token_ids": tokens, "cache_salt": uuid.uuid4().hex}
+    params = SamplingParams(ignore_eos=True, detokenize=False, seed=0, **options)
+    return [out async for out in engine.generate(prompt, params, name, data_parallel_rank=0)][-1]
+
+
+async def _compare(engine: Any, name: str, result: Any) -> Finding:
+    output = result.outputs[0]
+    tokens = [*result.prompt_token_ids, *output.token_ids]
+
+    async def gap() -> float:
+        again = await _generate(engine, "reference", tokens, max_tokens=1, prompt_logprobs=0)
+        steps = zip(output.token_ids, output.logprobs, again.prompt_logprobs[PROMPT:], strict=True)
+        return statistics.fmean(abs(a[token].logprob - b[token].logprob) for token, a, b in steps)
+
+    await engine.collective_rpc("kvevict_audit", args=("replay", name))
+    error = await gap()
+    ranks = [r for r in await engine.collective_rpc("kvevict_audit", args=("verdict",)) if r]
+    complete = all(seen == len(tokens) for seen, _ in ranks)
+    return Finding(name, error, await gap(), max(wrong for _, wrong in ranks), complete)
+
+
+async def _watch_blocks(engine: Any, tokens: list[int]) -> tuple[int, int]:
+    """The most blocks that a decoding request holds after its first cut, and without eviction."""
+    from vllm import SamplingParams
+
+    from vllm_kvevict.engine.stats import snapshots
+
+    async def most(fields: dict[str, Any]) -> int:
+        params = SamplingParams(max_tokens=OUTPUT, ignore_eos=True, extra_args=fields)
+        stream = engine.generate(
+            {"prompt_token_ids": tokens}, params, "blocks", data_parallel_rank=0
+        )
+        return max([(await snapshots(engine))[0].used_blocks async for _ in stream])
+
+    return await most({"kv_capacity": CAPACITY, "kv_policy": "streaming"}), await most({})
+
+
+async def _check(engine: Any, console: Console) -> bool:
+    from vllm_kvevict.engine.stats import snapshots
+
+    config, generator = engine.vllm_config, random.Random(0)
+    block = config.cache_config.effective_attention_block_size
+    longest = min(config.model_config.max_model_len, (await snapshots(engine))[0].pool_tokens)
+    if longest <= PROMPT + OUTPUT:
+        sys.exit(
+            f"kvevict: the check needs a pool and --max-model-len over {PROMPT + OUTPUT} tokens"
+        )
+
+    def prompt(length: int) -> list[int]:
+        """It repeats itself, so that a trained model depends on distant tokens."""
+        known = range(3, min(config.model_config.get_vocab_size(), 5000))
+        return (generator.choices(known, k=length * 2 // 3) * 2)[:length]
+
+    await engine.collective_rpc("kvevict_audit", args=("start",))
+    cases = _cases(config)
+    options = {"max_tokens": OUTPUT, "logprobs": 0}
+    runs = [_generate(engine, n, prompt(PROMPT), extra_args=f, **options) for n, f in cases.items()]
+    results = zip(cases, await asyncio.gather(*runs), strict=True)
+    findings = [await _compare(engine, name, result) for name, result in results]
+    # A plain request's error is rounding, unless it is as large as the effect of eviction.
+    noise = min(findings[0].error, statistics.median(f.unmasked for f in findings) / NOISE_MARGIN)
+    tolerance = max(FLOAT32_ERROR, NOISE_MARGIN * noise)
+
+    table = Table("request", "from reference", "from full cache", "query error", "", box=None)
+    for f in findings:
+        figures = (f"{x:.1e}" for x in (f.error, f.unmasked, f.query_error))
+        table.add_row(f.name, *figures, f.verdict(tolerance))
+    console.print(table, f"Mean gaps in log-probability. Allowed from reference: {tolerance:.1e}.")
+
+    length = min(max(PROMPT, 3 * block), longest - OUTPUT)
+    held, full = await _watch_blocks(engine, prompt(length))
+    left = sum(each.used_blocks for each in (await snapshots(engine)).values())
+    console.print(f"A request held {held} blocks, against {full} in full. {left} are still in use.")
+    return held < full and not left and all(f.verdict(tolerance) == "ok" for f in findings)
+
+
+async def _run(args: argparse.Namespace) -> bool:
+    from vllm import AsyncEngineArgs
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    engine = AsyncLLM.from_engine_args(AsyncEngineArgs.from_cli_args(args))
+    try:
+        return await _check(engine, Console(markup=False, highlight=False))
+    finally:
+        engine.shutdown()
+
+
+def main(argv: list[str]) -> None:
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    args = parse("check", argv)
+    args.model = args.model_tag or args.model
+    args.logprobs_mode = "raw_logprobs"
+    # Request defaults would stop the check from sending plain requests, and change no worker.
+    ours = args.additional_config["kvevict"]
+    args.additional_config["kvevict"] = {k: ours[k] for k in ("max_window", "uneven") if k in ours}
+    args.additional_config["kvevict"]["window"] = 1
+    print("Starting the engine. The check takes about a minute once it is up.", flush=True)
+    passed = asyncio.run(_run(args))
+    print("PASSED: eviction is exact here." if passed else "NOT PASSED: see the lines above.")
+    sys.exit(not passed)

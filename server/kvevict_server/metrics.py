@@ -1,0 +1,106 @@
+"""The plugin's Prometheus metrics, in the registry that vLLM serves on `/metrics`."""
+
+from typing import Any
+
+from prometheus_client import Counter, Gauge, Histogram
+
+from vllm_kvevict.engine.outputs import Generation
+from vllm_kvevict.engine.stats import Snapshot
+from vllm_kvevict.settings import REQUEST_FIELDS
+
+SMALLEST_BUCKET, LARGEST_BUCKET = 16, 2**17
+ARM = ("policy", "capacity")
+
+
+def _metric(kind: Any, name: str, about: str, *labels: str, **options: Any) -> Any:
+    if kind is Gauge:  # of several API servers, the one that asked the engine last is right
+        options["multiprocess_mode"] = "mostrecent"
+    return kind(f"kvevict_{name}", about, ("model_name", "engine", *labels), **options)
+
+
+REQUESTS = _metric(Counter, "requests", "Finished sequences that had a capacity.", "policy")
+EVICTED = _metric(Counter, "evicted_tokens", "Tokens that finished sequences lost.", "policy")
+FREED = _metric(Counter, "freed_blocks", "Blocks that evictions gave back to the pool.")
+GENERATED = _metric(Counter, "generation_tokens", "Output tokens under a capacity.", *ARM)
+REJECTED = _metric(Counter, "rejected_requests", "Refused requests, by field at fault.", "reason")
+RESIDENT = _metric(Gauge, "resident_tokens", "Tokens that running requests hold.")
+LOGICAL = _metric(Gauge, "logical_tokens", "Tokens that running requests would hold in full.")
+PROTECTED = _metric(Gauge, "protected_tokens", "Tokens that running requests may not lose.")
+POOL = _metric(Gauge, "pool_tokens", "The most tokens that one request can hold.")
+RETENTION = _metric(
+    Histogram,
+    "retention_ratio",
+    "The share of a finished sequence's tokens that it still held.",
+    "policy",
+    buckets=(0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 0.9, 1),
+)
+SECONDS = _metric(
+    Histogram,
+    "eviction_seconds",
+    "Scoring and compaction, for each step that had any.",
+    buckets=(0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5),
+)
+SHADOW_TOKENS = _metric(Counter, "shadow_tokens", "Tokens re-read with the full cache.", *ARM)
+SHADOW_AGREED = _metric(Counter, "shadow_agreed_tokens", "Those that it agreed with.", *ARM)
+SHADOW_GAP = _metric(Counter, "shadow_logprob_gap", "Their log-probabilities' summed gaps.", *ARM)
+SHADOW_SKIPPED = _metric(Counter, "shadow_skipped", "Sampled answers not re-read.", "reason")
+EVAL_LABELS = ("task", *ARM, "protection")
+EVAL_SCORE = _metric(Gauge, "eval_score", "A published score, from 0 to 1.", *EVAL_LABELS)
+EVAL_RATE = _metric(Gauge, "eval_tokens_per_second", "A published output rate.", *EVAL_LABELS)
+
+
+def capacity_label(capacity: int | None) -> str:
+    """Rounded up to a power of two, so that clients cannot invent labels."""
+    if capacity is None:
+        return "none"
+    bucket = max(1 << (capacity - 1).bit_length(), SMALLEST_BUCKET)
+    return str(bucket) if bucket <= LARGEST_BUCKET else "+Inf"
+
+
+class Metrics:
+    """Fills in the labels that name one front end's model and engines."""
+
+    def __init__(self, model_name: str, ranks: list[int]) -> None:
+        self.model_name, self.first_rank = model_name, ranks[0]
+        for rank in ranks:
+            for metric in (FREED, SECONDS):
+                self.of(metric, rank)
+        # At zero from the start, so that Prometheus sees the first increase.
+        for reason in (*REQUEST_FIELDS, "other"):
+            self.of(REJECTED, None, reason)
+
+    def of(self, metric: Any, rank: int | None, *labels: str) -> Any:
+        return metric.labels(self.model_name, self.first_rank if rank is None else rank, *labels)
+
+    def of_arm(self, metric: Any, generation: Generation) -> Any:
+        plan = generation.plan
+        return self.of(metric, generation.rank, plan.policy, capacity_label(plan.capacity))
+
+    def started(self, generation: Generation) -> None:
+        pass
+
+    def advanced(self, generation: Generation, num_new_tokens: int) -> None:
+        self.of_arm(GENERATED, generation).inc(num_new_tokens)
+
+    def finished(self, generation: Generation, token_ids: list[int]) -> None:
+        usage, labels = (
+            generation.plan.usage(len(token_ids)),
+            (generation.rank, generation.plan.policy),
+        )
+        self.of(REQUESTS, *labels).inc()
+        self.of(EVICTED, *labels).inc(usage.evicted_tokens)
+        self.of(RETENTION, *labels).observe(
+            usage.kept_tokens / (usage.kept_tokens + usage.evicted_tokens)
+        )
+
+    def rejected(self, field: str) -> None:
+        self.of(REJECTED, None, field if field in REQUEST_FIELDS else "other").inc()
+
+    def observe(self, rank: int, snapshot: Snapshot) -> None:
+        self.of(RESIDENT, rank).set(snapshot.resident_tokens)
+        self.of(LOGICAL, rank).set(snapshot.logical_tokens)
+        self.of(PROTECTED, rank).set(snapshot.protected_tokens)
+        self.of(POOL, rank).set(snapshot.pool_tokens)
+        self.of(FREED, rank).inc(snapshot.freed_blocks)
+        for seconds in snapshot.eviction_seconds:
+            self.of(SECONDS, rank).observe(seconds)

@@ -1,0 +1,102 @@
+"""Routes under `/v1`, which `--api-key` guards."""
+
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter
+from pydantic import AfterValidator, BaseModel, Field
+
+from kvevict_loadtest.names import PUBLISHED
+from kvevict_server import metrics
+from kvevict_server.listing import describe
+from kvevict_server.monitor import Monitor
+from vllm_kvevict import locate, policies, values
+from vllm_kvevict.engine.config import limits, server_settings
+from vllm_kvevict.settings import DEFAULT_POLICY, DEFAULT_PROTECT
+
+MAX_RESULTS = 10_000
+OCCUPANCY = (
+    *("used_blocks", "free_tokens", "running_requests", "waiting_requests"),
+    *("resident_tokens", "logical_tokens", "protected_tokens"),
+)
+
+
+class Status(BaseModel):
+    version: str
+    model: str
+    dtype: str
+    policies: list[dict[str, Any]]
+    defaults: dict[str, Any] = Field(description="Request fields, where a request names none.")
+    limits: dict[str, Any]
+    shadow_rate: float
+    occupancy: list[dict[str, int]] = Field(description="One entry for each engine.")
+
+
+class Result(BaseModel):
+    task: Literal[PUBLISHED]  # type: ignore[valid-type]
+    policy: Annotated[str, AfterValidator(policies.canonical)]
+    capacity: int | None = Field(None, ge=1)
+    protection: float | None = Field(None, ge=0, le=0.5)
+    score: float | None = Field(None, ge=0, le=1)
+    tokens_per_second: float | None = Field(None, ge=0, allow_inf_nan=False)
+
+
+class Results(BaseModel):
+    results: list[Result] = Field(max_length=MAX_RESULTS)
+
+
+def router(monitor: Monitor) -> APIRouter:
+    routes, config = APIRouter(prefix="/v1/kvevict", tags=["kvevict"]), monitor.engine.vllm_config
+
+    @routes.get("", summary="Eviction policies, defaults, limits and occupancy")
+    async def status() -> Status:
+        server = server_settings(config)
+        named = {f"kv_{k}": v for k, v in asdict(server.defaults).items() if v is not None}
+        built_in = {
+            "kv_policy": DEFAULT_POLICY,
+            "kv_protect": DEFAULT_PROTECT,
+            "kv_prefill": "auto",
+        }
+        return Status(
+            version=version("vllm-kvevict"),
+            model=config.model_config.model,
+            dtype=str(config.model_config.dtype).removeprefix("torch."),
+            policies=list(map(describe, policies.registry().values())),
+            defaults=built_in
+            | {"kv_capacity": None if "kv_retention" in named else server.max_capacity}
+            | named,
+            limits={
+                **asdict(limits(config, server)),
+                "max_capacity": server.max_capacity,
+                "max_model_len": config.model_config.max_model_len,
+                "max_spans": values.MAX_SPANS,
+                "max_texts": values.MAX_TEXTS,
+                "max_text_characters": values.MAX_TEXT_CHARS,
+                "max_text_occurrences": locate.MAX_OCCURRENCES,
+            },
+            shadow_rate=server.shadow_rate or 0,
+            occupancy=[
+                {"engine": rank} | {name: getattr(now, name) for name in OCCUPANCY}
+                for rank, now in (await monitor.refresh()).items()
+            ],
+        )
+
+    @routes.post("/results", summary="Show evaluation results as the kvevict_eval_* gauges")
+    async def publish(body: Results) -> dict[str, int]:
+        for result in body.results:
+            # Rounded, as capacities are, so that the set of labels stays small.
+            share = (
+                "none" if result.protection is None else f"{round(result.protection * 20) / 20:g}"
+            )
+            labels = (result.task, result.policy, metrics.capacity_label(result.capacity), share)
+            figures = {
+                metrics.EVAL_SCORE: result.score,
+                metrics.EVAL_RATE: result.tokens_per_second,
+            }
+            for gauge, value in figures.items():
+                if value is not None:
+                    monitor.metrics.of(gauge, None, *labels).set(value)
+        return {"published": len(body.results)}
+
+    return routes

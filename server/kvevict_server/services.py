@@ -1,0 +1,37 @@
+"""Starts what runs beside vLLM's routes: metrics, the log line, shadow scoring and our routes."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+from fastapi import FastAPI
+
+from kvevict_server import routes
+from kvevict_server.metrics import Metrics
+from kvevict_server.monitor import Monitor
+from kvevict_server.shadow import Shadow
+from vllm_kvevict.engine import outputs
+from vllm_kvevict.engine.config import server_settings
+
+
+@contextlib.contextmanager
+def running(app: FastAPI) -> Iterator[Monitor]:
+    engine = app.state.engine_client
+    metrics = Metrics(
+        engine.model_config.served_model_name, engine.engine_core.engine_ranks_managed
+    )
+    monitor, loops = Monitor(engine, metrics), []
+    app.include_router(routes.router(monitor))
+    outputs.listeners.append(metrics)
+    if app.state.log_stats and engine.engine_core.client_index == 0:
+        loops.append(monitor.log_forever())
+    if rate := server_settings(engine.vllm_config).shadow_rate:
+        outputs.listeners.append(shadow := Shadow(engine, metrics, rate))
+        loops.append(shadow.score_forever())
+    tasks = list(map(asyncio.create_task, loops))
+    try:
+        yield monitor
+    finally:
+        outputs.listeners.clear()
+        for task in tasks:
+            task.cancel()

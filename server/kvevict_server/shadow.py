@@ -1,0 +1,148 @@
+"""Re-reads a sample of evicted answers with the full cache, to measure what eviction changed."""
+
+import asyncio
+import math
+import random
+import time
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+from vllm import SamplingParams
+from vllm.logger import init_logger
+
+from kvevict_server import metrics
+from vllm_kvevict.engine import exchange
+from vllm_kvevict.engine.outputs import Generation
+from vllm_kvevict.engine.stats import BACKGROUND, Snapshot, snapshots
+
+logger = init_logger("vllm.kvevict")
+
+QUEUE_SIZE = 64
+MAX_WAIT = 60.0
+"""Seconds that an answer may wait for a quiet moment."""
+POLL = 0.2
+SKIPS = ("queue_full", "too_long", "busy", "unsupported", "error")
+
+
+def agreement(greedy: bool, evicted: tuple[float, int], full: tuple[float, int]) -> float:
+    """From one token's log-probability and rank under each cache.
+
+    A token that was the evicted model's first choice must be the full model's too. A sampled one
+    counts as the chance that speculative decoding would accept it.
+    """
+    if greedy and evicted[1] == 1:
+        return float(full[1] == 1)
+    return math.exp(min(full[0] - evicted[0], 0))
+
+
+@dataclass
+class Answer:
+    """Token ids only, held in memory until they are scored."""
+
+    generation: Generation
+    tokens: list[int]
+    first: int
+    """The position of the first token that was chosen after an eviction."""
+    deadline: float
+
+
+class Shadow:
+    def __init__(self, engine: Any, counters: metrics.Metrics, rate: float) -> None:
+        self.engine, self.counters, self.rate = engine, counters, rate
+        self.queue = asyncio.Queue[Answer](QUEUE_SIZE)
+        self.random = random.Random()
+        for reason in SKIPS:
+            counters.of(metrics.SHADOW_SKIPPED, None, reason)
+
+    def started(self, generation: Generation) -> None:
+        if self.random.random() < self.rate:
+            generation.logprobs = []
+
+    def advanced(self, generation: Generation, num_new_tokens: int) -> None:
+        pass
+
+    def finished(self, generation: Generation, token_ids: list[int]) -> None:
+        plan, request = generation.plan, generation.request
+        first = max(plan.first_cut + 1, plan.prompt_tokens)
+        if generation.logprobs is None or first >= plan.prompt_tokens + len(token_ids):
+            return
+        if request.mm_features or request.prompt_embeds is not None:
+            return self._skip(generation, "unsupported")
+        tokens = [*request.prompt_token_ids, *token_ids]
+        try:
+            self.queue.put_nowait(Answer(generation, tokens, first, time.monotonic() + MAX_WAIT))
+        except asyncio.QueueFull:
+            self._skip(generation, "queue_full")
+
+    def _skip(self, generation: Generation, reason: str) -> None:
+        self.counters.of(metrics.SHADOW_SKIPPED, generation.rank, reason).inc()
+
+    async def score_forever(self) -> None:
+        exchange.current.set(exchange.Exchange(full_cache=True))
+        while True:
+            await self._attempt(await self.queue.get())
+
+    async def _attempt(self, answer: Answer) -> None:
+        try:
+            reason = await self._score_when_quiet(answer)
+        except Exception as error:  # one answer must not end all scoring
+            logger.warning("Shadow scoring failed: %s", type(error).__name__)
+            reason = "error"
+        if reason:
+            self._skip(answer.generation, reason)
+
+    async def _look(self, answer: Answer) -> Snapshot:
+        rank = answer.generation.rank
+        return (await snapshots(self.engine))[self.counters.first_rank if rank is None else rank]
+
+    async def _score_when_quiet(self, answer: Answer) -> str | None:
+        """Returns why the answer was not scored, if it was not."""
+        length = len(answer.tokens)
+        while time.monotonic() < answer.deadline:
+            now = await self._look(answer)
+            if length > now.pool_tokens or length >= self.engine.model_config.max_model_len:
+                return "too_long"
+            if not now.waiting_requests and length <= now.free_tokens:
+                reading = asyncio.create_task(self._score(answer))
+                try:
+                    while not (await asyncio.wait([reading], timeout=POLL))[0]:
+                        if (await self._look(answer)).waiting_requests:
+                            break  # real traffic wants the room
+                finally:
+                    reading.cancel()
+                if reading.done() and not reading.cancelled():
+                    return reading.result()
+            await asyncio.sleep(POLL)
+        return "busy"
+
+    async def _score(self, answer: Answer) -> None:
+        generation, request = answer.generation, answer.generation.request
+        params = SamplingParams(
+            max_tokens=1,
+            detokenize=False,
+            prompt_logprobs=0,
+            prompt_logprob_start=answer.first - 1,
+            skip_reading_prefix_cache=False,
+        )
+        salt = {"cache_salt": request.cache_salt} if request.cache_salt else {}
+        stream = self.engine.generate(
+            {"type": "token", "prompt_token_ids": answer.tokens, **salt},
+            params,
+            f"{BACKGROUND}{uuid.uuid4().hex}",
+            lora_request=request.lora_request,
+            priority=2**31 - 1,
+            data_parallel_rank=generation.rank,
+        )
+        full = [output async for output in stream][-1].prompt_logprobs
+        greedy, agreed, gap = request.sampling_params.temperature == 0, 0.0, 0.0
+        own = (generation.logprobs or [])[answer.first - generation.plan.prompt_tokens :]
+        for position, evicted in enumerate(own, answer.first):
+            entry = full[position][answer.tokens[position]]
+            agreed += agreement(greedy, evicted, (entry.logprob, entry.rank))
+            gap += abs(entry.logprob - evicted[0])
+        if not math.isfinite(agreed + gap):
+            raise FloatingPointError
+        self.counters.of_arm(metrics.SHADOW_TOKENS, generation).inc(len(own))
+        self.counters.of_arm(metrics.SHADOW_AGREED, generation).inc(agreed)
+        self.counters.of_arm(metrics.SHADOW_GAP, generation).inc(gap)

@@ -1,0 +1,52 @@
+# For `promtool test rules`. In each test one engine or arm must alert, and the others must not.
+rule_files: [../deploy/prometheus/alerts.yml]
+evaluation_interval: 1m
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'kvevict_shadow_tokens_total{policy="steady",capacity="256"}', values: 0+100x400}
+      - {series: 'kvevict_shadow_agreed_tokens_total{policy="steady",capacity="256"}', values: 0+80x400}
+      - {series: 'kvevict_shadow_tokens_total{policy="falling",capacity="256"}', values: 0+100x400}
+      - {series: 'kvevict_shadow_agreed_tokens_total{policy="falling",capacity="256"}', values: 0+95x299 28500+75x100}
+      - {series: 'kvevict_shadow_tokens_total{policy="low",capacity="256"}', values: 0+100x400}
+      - {series: 'kvevict_shadow_agreed_tokens_total{policy="low",capacity="256"}', values: 0+50x400}
+      - {series: 'kvevict_shadow_tokens_total{policy="rare",capacity="256"}', values: 0+2x400}
+      - {series: 'kvevict_shadow_agreed_tokens_total{policy="rare",capacity="256"}', values: 0+0x400}
+    promql_expr_test:
+      - expr: count by (policy) (ALERTS{alertname="KvevictAgreementFalling",alertstate="firing"})
+        eval_time: 290m
+        exp_samples: [{labels: '{policy="low"}', value: 1}]
+      - expr: count by (policy) (ALERTS{alertname="KvevictAgreementFalling",alertstate="firing"})
+        eval_time: 350m
+        exp_samples: [{labels: '{policy="low"}', value: 1}, {labels: '{policy="falling"}', value: 1}]
+
+  - interval: 1m
+    input_series:
+      - {series: 'vllm:kv_cache_usage_perc{engine="0"}', values: 0.97+0x30}
+      - {series: 'vllm:num_requests_waiting{engine="0"}', values: 5+0x30}
+      - {series: 'vllm:kv_cache_usage_perc{engine="1"}', values: 0.97+0x30}
+      - {series: 'vllm:num_requests_waiting{engine="1"}', values: 0+0x30}
+      - {series: 'vllm:kv_cache_usage_perc{engine="2"}', values: 0.4+0x30}
+      - {series: 'vllm:num_requests_waiting{engine="2"}', values: 5+0x30}
+    alert_rule_test:
+      - {alertname: KvevictPoolSaturated, eval_time: 5m, exp_alerts: []}
+      - alertname: KvevictPoolSaturated
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {engine: "0", severity: warning}
+            exp_annotations:
+              summary: Engine 0 is queueing requests behind a full KV pool
+              action: Lower the default capacity, set --kv-max-capacity, or add an engine.
+
+  - interval: 1m
+    input_series:
+      - {series: 'vllm:num_preemptions_total{engine="0"}', values: 0+60x30}
+      - {series: 'vllm:request_success_total{engine="0",finished_reason="stop"}', values: 0+60x30}
+      - {series: 'vllm:num_preemptions_total{engine="1"}', values: 0+60x30}
+      - {series: 'vllm:request_success_total{engine="1",finished_reason="stop"}', values: 0+6000x30}
+      - {series: 'vllm:num_preemptions_total{engine="2"}', values: 0+1x30}
+      - {series: 'vllm:request_success_total{engine="2",finished_reason="stop"}', values: 0+1x30}
+    promql_expr_test:
+      - expr: count by (engine) (ALERTS{alertname="KvevictPreemptionStorm",alertstate="firing"})
+        eval_time: 20m
+        exp_samples: [{labels: '{engine="0"}', value: 1}]

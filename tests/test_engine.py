@@ -1,0 +1,151 @@
+"""Blocks, prefix caching and plain requests, on a real engine with a pool of 8,192 tokens."""
+
+import pytest
+from vllm.exceptions import VLLMValidationError
+
+from tests.support import engines, reference
+from tests.support.models import tokens
+
+
+def test_a_request_holds_no_more_than_capacity_plus_interval(llm):
+    held = []
+    for outputs in engines.steps(llm, [(tokens(2048), {"kv_capacity": 256})], max_tokens=100):
+        if outputs and not outputs[0].finished:
+            held.append(engines.blocks_in_use(llm))
+    assert (min(held), max(held)) == (256 // 16, (256 + 32) // 16)
+    assert engines.blocks_in_use(llm) == 0
+
+
+@pytest.mark.parametrize(("fields", "at_once"), [({"kv_capacity": 256}, 16), (None, 3)])
+def test_freed_blocks_serve_other_requests(llm, fields, at_once):
+    llm.reset_prefix_cache()
+    cases = [(tokens(2048, seed), fields) for seed in range(16)]
+    assert max(map(len, engines.steps(llm, cases, max_tokens=64))) == at_once
+    assert engines.blocks_in_use(llm) == 0
+
+
+def test_uneven_heads_hold_the_blocks_of_even_ones_and_read_only_what_they_kept(llm, tiny):
+    def run(policy):
+        cases = [(tokens(600), {"kv_policy": policy, "kv_capacity": 64, "kv_window": 4})]
+        blocks = []
+        for outputs in engines.steps(llm, cases, max_tokens=40):
+            blocks += [engines.blocks_in_use(llm)] * len(outputs)
+            evictor = engines.evictor(llm)
+            for held in (h for h in evictor.held.values() if h.cut == 600 and len(blocks) == 1):
+                counts = (held.positions >= 0).sum(-1)
+                assert (counts.max() > 1.3 * counts.min()) == (policy != "snapkv")
+                # Poison all of the pool that the request does not hold.
+                mine = engines.scheduler(llm).managers[0].req_to_blocks.values()
+                free = sorted(set(range(513)) - {b.block_id for table in mine for b in table})
+                for layer in evictor.layers.values():
+                    layer.kv_cache.numpy()[free] = float("nan")
+        reference.check(tiny(), cases, outputs)
+        llm.reset_prefix_cache()
+        return blocks
+
+    assert run("adakv") == run("pyramidkv") == run("snapkv")
+
+
+def test_the_reported_counts_are_what_the_worker_held(llm):
+    for outputs in engines.steps(llm, [(tokens(2048), {"kv_capacity": 256})], max_tokens=15):
+        result = outputs
+    assert result[0].kv_eviction == {
+        "policy": "snapkv",
+        "capacity": 256,
+        "protected_tokens": 50,
+        "kept_tokens": 270,
+        "evicted_tokens": 1792,
+        "peak_tokens": 2048,
+    }
+
+
+def test_a_request_under_its_capacity_equals_a_plain_one(llm):
+    fields = [
+        None,
+        {"kv_capacity": 4096},
+        {"kv_capacity": 90},
+        {"kv_policy": "none"},
+        {"kv_capacity": 24},
+    ]
+    plain, *same, small = engines.generate(llm, [(tokens(70), f) for f in fields], max_tokens=36)
+    assert all(engines.distance(plain, other) < 1e-5 for other in same)
+    assert same[1].kv_eviction["evicted_tokens"] == 0
+    assert not hasattr(same[2], "kv_eviction")
+    assert small.outputs[0].token_ids != plain.outputs[0].token_ids
+
+
+@pytest.mark.parametrize("policy", ["snapkv", "adakv", "streaming", "lru"])
+def test_a_second_question_reuses_the_document_and_equals_a_cold_run(llm, policy):
+    fields = {"kv_policy": policy, "kv_capacity": 256}
+    first, second = ([(tokens(2000) + tokens(20, seed), fields)] for seed in (1, 2))
+    llm.reset_prefix_cache()
+    (cold,) = engines.generate(llm, second)
+    llm.reset_prefix_cache()
+    engines.generate(llm, first)
+    (warm,) = engines.generate(llm, second)
+    assert cold.num_cached_tokens == 0
+    assert warm.num_cached_tokens > 0.9 * 2020
+    assert engines.distance(cold, warm) < 1e-5
+
+
+@pytest.mark.parametrize("length", [60, 200], ids=["cut while decoding", "cut after the prompt"])
+def test_shared_blocks_are_not_overwritten_nor_compacted_ones_published(llm, tiny, length):
+    prompt, fields = tokens(length, seed=7), {"kv_capacity": 64, "kv_window": 4, "kv_interval": 8}
+    siblings = [(prompt, fields), (prompt, None), (prompt, fields | {"kv_policy": "adakv"})]
+    results = engines.generate(llm, siblings)
+    reference.check(tiny(), siblings, results)
+    assert results[1].num_cached_tokens > 0
+    for cases in ([siblings[0]], siblings):
+        llm.reset_prefix_cache()
+        answer = list(engines.generate(llm, cases)[0].outputs[0].token_ids)
+        next_turn = [(prompt + answer + tokens(5), None)]
+        reference.check(tiny(), next_turn, engines.generate(llm, next_turn))
+
+
+def test_each_choice_evicts_by_its_own_seed_and_the_counts_add_up(llm, tiny):
+    fields = {"kv_policy": "random", "kv_capacity": 32}
+    (result,) = engines.generate(llm, [(tokens(100), fields)], n=3, temperature=1, seed=5)
+    assert result.kv_eviction["evicted_tokens"] == 3 * (68 + 32)
+    for choice in list(result.outputs):
+        result.outputs = [choice]
+        assert reference.error(tiny(), result, fields, seed=5 + choice.index) < reference.TOLERANCE
+
+
+def test_prompt_logprobs_stay_true_under_chunked_prefill(llm, tiny):
+    prompt = tokens(200)
+    fields = {"kv_capacity": 64, "kv_prefill": "chunked", "kv_chunk": 48}
+    (result,) = engines.generate(llm, [(prompt, fields)], prompt_logprobs=0, max_tokens=1)
+    rules = reference.Rules(fields, 200, can_probe=False)
+    expected = reference.logprobs(tiny(), prompt[:1], prompt[1:], rules)
+    found = [
+        top[token].logprob
+        for token, top in zip(prompt[1:], result.prompt_logprobs[1:], strict=True)
+    ]
+    assert found == pytest.approx(expected[range(199), prompt[1:]].tolist(), abs=2e-4)
+
+
+def test_a_long_prompt_accumulates_all_its_queries(llm, tiny):
+    cases = [(tokens(700, seed), {"kv_policy": "h2o", "kv_capacity": 64}) for seed in range(2)]
+    reference.check(tiny(), cases, engines.generate(llm, cases, max_tokens=20))
+
+
+def test_a_client_cannot_write_its_own_plan(llm):
+    (result,) = engines.generate(llm, [(tokens(50), {"kvevict_plan": {"capacity": -1}})])
+    assert not hasattr(result, "kv_eviction")
+
+
+def test_a_bad_field_raises_and_leaves_the_engine_usable(llm):
+    with pytest.raises(VLLMValidationError, match="Did you mean kv_capacity"):
+        engines.generate(llm, [(tokens(50), None), (tokens(50), {"kv_capacty": 32})])
+    assert len(engines.generate(llm, [(tokens(50), {"kv_capacity": 32})])) == 1
+
+
+def test_chat_roles_are_protected_offline(llm):
+    chat = [
+        {"role": "system", "content": "Answer in French."},
+        {"role": "user", "content": "x" * 200},
+    ]
+    fields = {"kv_capacity": 64, "kv_protect": 0, "kv_protect_roles": "system"}
+    (result,) = llm.chat(chat, engines.params(fields), use_tqdm=False)
+    system = llm.get_tokenizer().apply_chat_template(chat[:1], return_dict=False)
+    assert result.kv_eviction["protected_tokens"] == len(system)

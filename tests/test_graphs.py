@@ -1,0 +1,72 @@
+"""What runs inside the forward pass must be safe to capture in a graph."""
+
+import types
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.support import engines
+from tests.support.models import tokens
+
+
+def test_the_attention_hook_traces_as_one_graph_and_follows_later_steps(llm, monkeypatch):
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE")
+    evictor, graphs = engines.evictor(llm), []
+    monkeypatch.setattr(evictor, "captured", True)
+    monkeypatch.setattr(evictor, "uneven", None)  # its kernel is Triton's or numba's
+    hook = evictor._forward_for(1, None)
+
+    def attend(layer, query, key, value, cache, metadata, output):
+        return output.copy_(query)
+
+    def forward(query, output):
+        return hook(attend, types.SimpleNamespace(), query, None, None, None, None, output)
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(forward, fullgraph=True, backend=backend)
+    with torch.inference_mode():
+        for rows in ([3, 4], [9, 1]):
+            query = torch.randn(2, 4, 16)
+            evictor.queries.expect(torch.tensor(rows))
+            compiled(query, torch.empty_like(query))
+            assert torch.equal(evictor.queries.data[1, rows], query)
+        evictor.queries.reset()
+    assert len(graphs) == 1
+
+
+def test_what_the_forward_pass_reads_never_moves(llm):
+    evictor, seen = engines.evictor(llm), set()
+    cases = [(tokens(90), {"kv_policy": name, "kv_capacity": 48}) for name in ("adakv", "h2o")]
+    for _ in engines.steps(llm, cases):
+        read = (evictor.queries.data, evictor.queries.destinations, evictor.hidden)
+        read += (evictor.uneven.tokens, evictor.uneven.extents, evictor.cache.origins)
+        seen.add(tuple((tensor.data_ptr(), tensor.shape) for tensor in read))
+    assert len(seen) == 1
+
+
+class NoSync(TorchDispatchMode):
+    """On a GPU, these operations make the host wait for the device."""
+
+    WAITING = ("_local_scalar_dense", "item", "nonzero", "masked_select", "unique", "is_nonzero")
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert op.__name__.split(".")[0] not in self.WAITING, op
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("policy", ["snapkv", "h2o", "quest", "restkv", "random"])
+def test_an_even_cut_never_waits_for_the_device(llm, monkeypatch, policy):
+    evictor = engines.evictor(llm)
+    run, calls = evictor.compactor.run, []
+
+    def watched(jobs):
+        with NoSync():
+            calls.append(run(jobs))
+
+    monkeypatch.setattr(evictor.compactor, "run", watched)
+    engines.generate(llm, [(tokens(90), {"kv_policy": policy, "kv_capacity": 48})])
+    assert len(calls) >= 3

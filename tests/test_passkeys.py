@@ -1,0 +1,47 @@
+"""A trained model finds a key in 1,024 tokens from a cache of 128, through the server."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import transformers
+
+from benchmarks.passkeys import passkeys
+from tests.support import processes
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def recovered():
+    """The share of the keys that the full cache finds which these fields find too."""
+    keys = passkeys(transformers.AutoTokenizer.from_pretrained(MODEL), 20, seed=1)
+    with processes.server(MODEL, pool=32768, env=os.environ | {"OMP_NUM_THREADS": ""}) as client:
+
+        def finds(key, fields):
+            body = {"prompt": key.prompt, "temperature": 0, "max_tokens": 8, "vllm_xargs": fields}
+            return key.key in client.post("/v1/completions", json=body).json()["choices"][0]["text"]
+
+        def share(fields):
+            with ThreadPoolExecutor(len(keys)) as pool:
+                found = pool.map(lambda key: finds(key, {"kv_capacity": 128} | fields(key)), easy)
+            return sum(found) / len(easy)
+
+        easy = [key for key in keys if finds(key, {})]
+        assert len(easy) >= 18
+        yield share
+
+
+@pytest.mark.parametrize("policy", ["snapkv", "adakv"])
+def test_attention_finds_the_key(recovered, policy):
+    assert recovered(lambda key: {"kv_policy": policy}) >= 0.9
+
+
+def test_recency_finds_it_only_if_it_is_protected(recovered):
+    assert recovered(lambda key: {"kv_policy": "streaming"}) < 0.25
+    assert recovered(lambda key: {"kv_policy": "streaming", "kv_protect_text": key.sentence}) >= 0.9
+
+
+def test_the_probe_keeps_it_through_chunked_prefill(recovered):
+    assert recovered(lambda key: {"kv_prefill": "chunked", "kv_chunk": 256}) >= 0.8

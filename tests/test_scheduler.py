@@ -1,0 +1,255 @@
+"""vLLM's real scheduler and block pool, driven through arrivals, aborts, preemptions and hits.
+
+No model runs. Instead each slot remembers what was written to it, and every step checks that each
+request reads back exactly what it wrote or kept.
+"""
+
+import collections
+import copy
+import types
+
+import pytest
+import torch
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from vllm import EngineArgs, SamplingParams
+from vllm.utils.hashing import sha256
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager, SlidingWindowManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, MambaSpec
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output import StructuredOutputManager
+
+from tests.support.models import tokens
+from vllm_kvevict.engine.manager import EvictingManager
+from vllm_kvevict.engine.messages import SPILL_ROWS, Step, attach_plan
+from vllm_kvevict.errors import SettingError
+from vllm_kvevict.planner import Limits, Prompt, plan_request
+from vllm_kvevict.settings import ServerSettings, read_request
+
+BLOCK, SAMPLED = 16, 7
+ATTENTION = AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=8, dtype=torch.float32)
+STATE = MambaSpec(block_size=BLOCK, shapes=((256,),), dtypes=(torch.float32,))
+OTHER_GROUPS = {
+    "plain": [],
+    "sliding window": [SlidingWindowManager.layer_config(ATTENTION, sliding_window=24)],
+    "qwen3.5": [MambaManager.layer_config(STATE, enable_prefix_caching=True)] * 3,
+}
+fields = st.just({}) | st.fixed_dictionaries(
+    {
+        "kv_policy": st.sampled_from(["snapkv", "streaming", "h2o", "lru", "adakv"]),
+        "kv_capacity": st.integers(30, 90),
+        "kv_interval": st.integers(1, 24),
+        "kv_protect_prefix": st.sampled_from([0, 4, 20]),
+        "kv_window": st.integers(0, 8),
+        "kv_prefill": st.sampled_from(["auto", "chunked"]),
+        "kv_chunk": st.integers(16, 50),
+    }
+)
+
+
+def build(config, layout):
+    layers = [EvictingManager.layer_config(ATTENTION), *OTHER_GROUPS[layout]]
+    groups = [KVCacheGroup.from_layers({f"layer{i}": layer}) for i, layer in enumerate(layers)]
+    config.cache_config.num_gpu_blocks = blocks = 17 + sum(
+        group.max_allocated_blocks_per_request(config) + 2 for group in groups[1:]
+    )
+    cache = KVCacheConfig(blocks, [], groups, prefix_cache_retention_interval=0)
+    return config.scheduler_config.get_scheduler_cls()(
+        config, cache, StructuredOutputManager(config), BLOCK
+    )
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, config, layout, seen):
+        super().__init__()
+        self.scheduler, self.seen, self.can_probe = build(config, layout), seen, layout != "qwen3.5"
+        self.depth = 2 if config.scheduler_config.async_scheduling else 1
+        self.pool = self.scheduler.kv_cache_manager.block_pool
+        self.requests, self.in_flight = [], collections.deque()
+        self.slots, self.running = {}, {}
+
+    @rule(
+        fields=fields,
+        document=st.integers(0, 1),
+        length=st.integers(1, 300),
+        output=st.integers(1, 70),
+        copies=st.integers(1, 3),
+        priority=st.integers(0, 2),
+    )
+    def arrive(self, fields, document, length, output, copies, priority):
+        limits = Limits(self.scheduler.pool_tokens, BLOCK, 8, uneven=True)
+        prompt = Prompt(length, output, can_probe=self.can_probe)
+        try:
+            plan = plan_request(read_request(fields), ServerSettings(), limits, prompt)
+        except SettingError:
+            return
+        for _ in range(copies):
+            params = SamplingParams(max_tokens=output)
+            attach_plan(params, plan)
+            hasher, text = get_request_block_hasher(BLOCK, sha256), tokens(300, document)[:length]
+            number = len(self.requests)
+            request = Request(
+                str(number),
+                text,
+                params,
+                None,
+                arrival_time=number,
+                priority=priority,
+                block_hasher=hasher,
+            )
+            request.plan = plan
+            self.requests.append(request)
+            self.scheduler.add_request(request)
+
+    @rule(index=st.integers(0, 50))
+    def abort(self, index):
+        if self.requests:
+            self.scheduler.finish_requests(
+                str(index % len(self.requests)), RequestStatus.FINISHED_ABORTED
+            )
+
+    @rule(count=st.integers(1, 25))
+    def step(self, count):
+        for _ in range(count):
+            output = self.scheduler.schedule()
+            self.in_flight.append((output, self.execute(output)))
+            if len(self.in_flight) == self.depth:
+                self.scheduler.update_from_output(*self.in_flight.popleft())
+            self.blocks_are_accounted_for()
+
+    def execute(self, output):
+        """What a worker does, with a label in place of each key and value."""
+        step, cached = getattr(output, "kvevict", Step()), output.scheduled_cached_reqs
+        self.seen["preempted"] += len(output.preempted_req_ids)
+        for new in output.scheduled_new_reqs:
+            request = self.requests[int(new.req_id)]
+            if new.req_id in step.started or new.req_id not in self.scheduler.progress:
+                held = [self.label(request, p) for p in range(new.num_computed_tokens)]
+                self.running[new.req_id] = types.SimpleNamespace(held=held, cuts=0)
+                self.seen["hit"] += bool(held and request.plan)
+            state = self.running[new.req_id]
+            state.table, state.start = list(new.block_ids[0]), new.num_computed_tokens
+            state.text = list(new.prefill_token_ids)
+        for name, blocks, start in zip(
+            cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True
+        ):
+            state = self.running[name]
+            state.table = ([] if name in step.replaced else state.table) + list(
+                blocks[0] if blocks else []
+            )
+            state.start = start
+        sampled = []
+        for name, count in output.num_scheduled_tokens.items():
+            request, state = self.requests[int(name)], self.running[name]
+            for position in range(state.start, state.start + count):
+                true = (
+                    position >= len(state.text)
+                    or state.text[position] == request.all_token_ids[position]
+                )
+                exact = true and not state.cuts
+                state.held.append(self.label(request, position) if exact else (name, position))
+                self.slots[self.slot(state.table, len(state.held) - 1)] = state.held[-1]
+            sampled.append([SAMPLED] * (state.start + count >= len(state.text)))
+        for name in output.num_scheduled_tokens:
+            state = self.running[name]
+            assert [
+                self.slots[self.slot(state.table, i)] for i in range(len(state.held))
+            ] == state.held
+        assert all(
+            (t.spill or 0) + t.end - max(t.start, t.first_query) <= SPILL_ROWS for t in step.tasks
+        )
+        for task in (task for task in step.tasks if task.cut):
+            self.cut(task)
+        return ModelRunnerOutput(
+            req_ids=list(output.num_scheduled_tokens), sampled_token_ids=sampled
+        )
+
+    def cut(self, task):
+        plan, state = self.requests[int(task.request_id)].plan, self.running[task.request_id]
+        assert task.blocks[0] == state.table
+        prefix = 0 if plan.policy == "adakv" else plan.protection.prefix
+        state.held = state.held[:prefix] + state.held[prefix - plan.kept(task.cut) :]
+        state.cuts += 1
+        self.seen["cut"] += 1
+        table = (task.targets or task.blocks)[0]
+        for i, entry in enumerate(state.held):
+            block, _ = slot = self.slot(table, i)
+            if i >= prefix or block != task.blocks[0][i // BLOCK]:
+                assert self.pool.blocks[block].ref_cnt == 1, "written while shared"
+                assert self.pool.blocks[block].block_hash is None, "written while published"
+                self.slots[slot] = entry
+
+    @staticmethod
+    def slot(table, index):
+        return table[index // BLOCK], index % BLOCK
+
+    @staticmethod
+    def label(request, position):
+        """With the full cache, an entry depends on the tokens up to it and nothing else."""
+        return hash((*request.all_token_ids[: position + 1], SAMPLED)[: position + 1])
+
+    @invariant()
+    def blocks_are_accounted_for(self):
+        managers = self.scheduler.kv_cache_manager.coordinator.single_type_managers
+        tables = [table for manager in managers for table in manager.req_to_blocks.values()]
+        owners = collections.Counter(b.block_id for table in tables for b in table if not b.is_null)
+        assert {b.block_id: b.ref_cnt for b in self.pool.blocks[1:] if b.ref_cnt} == owners
+        assert self.pool.get_num_free_blocks() == len(self.pool.blocks) - 1 - len(owners)
+        for name, progress in self.scheduler.progress.items():
+            plan = progress.plan
+            if progress.last_cut >= plan.prompt_tokens:
+                assert len(managers[0].req_to_blocks[name]) <= -(
+                    -(plan.capacity + plan.interval) // BLOCK
+                )
+            assert len(self.scheduler.requests[name].block_hashes) * BLOCK <= plan.first_cut
+
+    def teardown(self):
+        for _ in range(1000):
+            if self.scheduler.has_unfinished_requests():
+                self.step(20)
+        for request in self.requests:
+            aborted = request.status == RequestStatus.FINISHED_ABORTED
+            assert aborted or request.num_output_tokens == request.max_tokens
+        assert self.pool.get_usage() == 0 and not self.scheduler.progress
+
+
+def configure(model, **options):
+    init_none_hash(sha256)
+    return EngineArgs(
+        model,
+        max_model_len=512,
+        max_num_seqs=6,
+        max_num_batched_tokens=64,
+        additional_config={"kvevict": {"max_window": 8, "window": 8}},
+        **options,
+    ).create_engine_config()
+
+
+@pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
+@pytest.mark.parametrize(
+    ("layout", "order"),
+    [("plain", "fcfs"), ("plain", "priority"), ("sliding window", "fcfs"), ("qwen3.5", "fcfs")],
+)
+def test_no_block_is_leaked_or_written_while_shared_and_every_request_ends(
+    tiny, asynchronous, layout, order
+):
+    config = configure(tiny(), async_scheduling=asynchronous, scheduling_policy=order)
+    seen = collections.Counter()
+    run_state_machine_as_test(
+        lambda: Machine(copy.copy(config), layout, seen),
+        settings=settings(max_examples=30, stateful_step_count=25, phases=[Phase.generate]),
+    )
+    assert min(seen["preempted"], seen["hit"], seen["cut"]) > 5, seen
+
+
+def test_a_request_that_cannot_fit_and_slips_past_the_front_end_fails_alone(tiny):
+    scheduler = build(configure(tiny(), async_scheduling=False), "plain")
+    for name, length in (("long", 400), ("short", 20)):
+        scheduler.add_request(Request(name, tokens(length), SamplingParams(max_tokens=1), None))
+    nothing = ModelRunnerOutput(req_ids=[], sampled_token_ids=[])
+    (failed,) = scheduler.update_from_output(scheduler.schedule(), nothing)[0].outputs
+    assert "KV pool holds 256" in failed.error.message
+    assert scheduler.schedule().num_scheduled_tokens == {"short": 20}

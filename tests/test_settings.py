@@ -1,0 +1,154 @@
+"""Fields as people send them, defaults, and every refusal that needs no engine."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vllm_kvevict.errors import SettingError
+from vllm_kvevict.planner import Limits, Prompt, plan_request
+from vllm_kvevict.protection import Protection
+from vllm_kvevict.settings import REQUEST_FIELDS, read_request, read_server
+
+
+def plan(fields, server=(), length=1000, **limits):
+    limits = {"pool_tokens": 8192, "block_size": 16, "max_window": 32, "uneven": True} | limits
+    return plan_request(
+        read_request(fields), read_server(dict(server)), Limits(**limits), Prompt(length, 100)
+    )
+
+
+def test_the_documented_defaults():
+    found = plan({"kv_capacity": 256})
+    assert (found.policy, found.interval, found.window, found.chunk) == ("snapkv", 32, 32, 0)
+    assert found.protection == Protection(((0, 25),), 25)
+    assert plan({"kv_capacity": 20}).protection == Protection(((0, 4),), 4)
+    assert plan({"kv_capacity": 20}).window == 16
+    assert plan({"kv_capacity": 20, "kv_protect": 0}).protection == Protection()
+    assert plan({"kv_capacity": 100, "kv_protect": 0.29}).protection.suffix == 29
+    assert [plan({"kv_retention": r}).capacity for r in (0.01, 0.07, 0.1001, 1)] == [
+        64,
+        70,
+        101,
+        1000,
+    ]
+    assert plan({}) is plan({"kv_policy": "none", "kv_capacity": 64}) is None
+    assert plan({"kv_transfer_params": {"a": 1}, "other": 2}) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "sent", "clean"),
+    [
+        ("kv_capacity", "256", 256),
+        ("kv_capacity", 256.0, 256),
+        ("kv_capacity", " 256 ", 256),
+        ("kv_policy", "SnapKV", "snapkv"),
+        ("kv_policy", "Ada-KV", "adakv"),
+        ("kv_policy", "StreamingLLM", "streaming"),
+        ("kv_policy", "ReST_KV", "restkv"),
+        ("kv_protect", "13%", 0.13),
+        ("kv_protect", "0.13", 0.13),
+        ("kv_prefill", "Chunked", "chunked"),
+        ("kv_protect_spans", ["3", 9.0], [3, 9]),
+        ("kv_protect_roles", "System, tool", ["system", "tool"]),
+        ("kv_protect_text", "a, b", ["a, b"]),
+    ],
+)
+def test_spellings_mean_the_same_as_the_clean_ones(name, sent, clean):
+    assert read_request({name: sent}) == read_request({name: clean}) != read_request({})
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"kv_capacity": 0}, "kv_capacity=0: must be a whole number from 1"),
+        ({"kv_capacity": 2.5}, "kv_capacity=2.5"),
+        ({"kv_capacity": True}, "kv_capacity=True"),
+        ({"kv_capacity": "nan"}, "kv_capacity='nan'"),
+        ({"kv_capacity": 10**400}, "kv_capacity=1000"),
+        ({"kv_retention": 0}, "above 0 and at most 1"),
+        ({"kv_retention": 0.5, "kv_capacity": 64}, "kv_capacity=64, not both"),
+        ({"kv_policy": "best"}, "kv_policy='best': must be one of none, snapkv"),
+        ({"kv_policy": "h2o"}, "needs kv_capacity or kv_retention"),
+        ({"kv_capasity": 64}, "Did you mean kv_capacity"),
+        ({"KV_CAPACITY": 64}, "Did you mean kv_capacity"),
+        ({"kv_capacity": 7}, "covers 8 tokens, more than kv_capacity=7"),
+        ({"kv_capacity": 64, "kv_protect_tail": 60}, "kv_protect_tail.*covers 72 tokens"),
+        ({"kv_capacity": 64, "kv_protect_spans": [1, 2, 3]}, r"\[start, end"),
+        ({"kv_capacity": 64, "kv_protect_spans": [5, 2]}, "start <= end"),
+        ({"kv_capacity": 64, "kv_protect_spans": [999, 1001]}, "only 1000 tokens"),
+        ({"kv_protect_spans": [0] * 2050}, "at most 1024 spans"),
+        ({"kv_protect_text": ["a"] * 257}, "at most 256 strings"),
+        ({"kv_protect_text": "a" * 65537}, "65536 characters"),
+        ({"kv_protect_text": ""}, "non-empty"),
+        ({"kv_protect_roles": "sytem"}, "must be one of system"),
+        ({"kv_capacity": 256, "kv_window": 33}, "--kv-max-window"),
+    ],
+)
+def test_a_bad_field_is_named_with_what_is_allowed(fields, message):
+    with pytest.raises(SettingError, match=message) as caught:
+        plan(fields)
+    assert len(str(caught.value)) < 500
+
+
+scalars = st.none() | st.booleans() | st.integers() | st.integers(0, 300) | st.floats() | st.text()
+
+
+@given(
+    st.dictionaries(st.sampled_from(list(REQUEST_FIELDS)), scalars | st.lists(scalars), max_size=3)
+)
+def test_any_fields_give_a_plan_that_fits_or_a_setting_error(fields):
+    try:
+        found = plan(fields, {"capacity": 128}, pool_tokens=900)
+    except SettingError as error:
+        assert error.field in REQUEST_FIELDS
+    else:
+        assert found.peak(1099) <= 900
+        assert (
+            found.protection.num_fixed + max(found.protection.suffix, found.window)
+            <= found.capacity
+        )
+
+
+def test_a_request_overrides_the_server():
+    server = {"policy": "lru", "retention": "50%", "protect_prefix": 9}
+    assert (plan({}, server).policy, plan({}, server).capacity) == ("lru", 500)
+    assert plan({"kv_capacity": 64}, server).protection == Protection(((0, 9),), 6)
+    assert plan({"kv_protect": 0}, server).protection == Protection()
+    assert plan({"kv_policy": "none"}, server) is None
+    assert plan({"kv_capacity": 64}, {"policy": "none"}).policy == "snapkv"
+
+
+def test_max_capacity_bounds_every_request():
+    server = {"max_capacity": 128}
+    assert plan({}, server).capacity == plan({}, server | {"retention": 0.5}).capacity == 128
+    assert plan({}, server | {"capacity": 64}).capacity == 64
+    for fields in (
+        {"kv_capacity": 129},
+        {"kv_policy": "none"},
+        {"kv_retention": 0.5},
+        {"kv_interval": 999},
+    ):
+        with pytest.raises(SettingError, match="--kv-max-capacity"):
+            plan(fields, server)
+
+
+def test_uneven_policies_name_the_flag_they_need():
+    with pytest.raises(SettingError, match="--kv-uneven"):
+        plan({"kv_policy": "adakv", "kv_capacity": 64}, uneven=False)
+    with pytest.raises(SettingError, match="--pipeline-parallel-size"):
+        plan({"kv_policy": "pyramidkv", "kv_capacity": 64}, pipeline_parallel=True)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (True, "must be an object"),
+        ({"kv_capacity": 64}, "Did you mean capacity"),
+        ({"protect_text": "x"}, "unknown name"),
+        ({"capacity": 256, "max_capacity": 128}, "must not exceed max_capacity"),
+        ({"uneven": "maybe"}, "true, false"),
+    ],
+)
+def test_bad_server_settings_are_refused(config, message):
+    with pytest.raises(SettingError, match=message):
+        read_server(config)
