@@ -2,11 +2,12 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 8000
 PYTHON ?= python3
 BIN := .venv/bin
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 
 export VLLM_NO_USAGE_STATS ?= 1
 
-.PHONY: install serve test test-slow lint lock soak kvpress
+.PHONY: install serve test test-slow lint tools lock dashboards soak kvpress bench bench-peers
 
 install: .venv/installed
 
@@ -34,16 +35,38 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# For the monitoring tests, which are skipped without them. Needs Debian or Ubuntu, and micromamba.
+tools: install
+	command -v promtool || { $(SUDO) apt-get update -qq && \
+		$(SUDO) apt-get install -y -qq --no-install-recommends prometheus; }
+	command -v docker-compose || test -x $(BIN)/docker-compose || { \
+		micromamba create --quiet --yes --prefix $(CURDIR)/.venv-tools -c conda-forge docker-compose && \
+		ln -sf $(CURDIR)/.venv-tools/bin/docker-compose $(BIN)/; }
+
 lock:
 	$(BIN)/uv pip freeze --python $(BIN)/python --exclude-editable > requirements-lock.txt
+
+dashboards: install
+	$(BIN)/python deploy/grafana/build.py
 
 soak: install
 	$(BIN)/python -m tests.soak
 
-.venv-kvpress/installed: | install
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-kvpress
-	$(INSTALL) --python .venv-kvpress/bin/python kvpress==0.5.4 "$$(grep '^torch==' requirements-lock.txt)"
-	touch $@
-
 kvpress: .venv-kvpress/installed
-	$(BIN)/python -m benchmarks.kvpress_parity .venv-kvpress/bin/python
+	$(BIN)/python -m benchmarks.kvpress_parity
+
+bench: install
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-peers: .venv-kvpress/installed .venv-openvino/installed
+	$(BIN)/python -m benchmarks.speed workloads --peers
+
+# The peers need other versions of transformers. OpenVINO's telemetry is taken out.
+PEER_kvpress := kvpress==0.5.4
+PEER_openvino := openvino-genai==2026.4.1.0 optimum-intel==2.2.0
+
+.venv-%/installed: | install
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(INSTALL) --python $(@D)/bin/python $(PEER_$*) "$$(grep '^torch==' requirements-lock.txt)"
+	$(BIN)/uv pip uninstall --quiet --python $(@D)/bin/python openvino-telemetry
+	touch $@

@@ -5,7 +5,7 @@ import pytest
 from tests.support import processes
 
 FAULTS = {
-    "differs from the reference": "paged.PagedCache.move = lambda *args: None",
+    "differs from the reference": "paged.PagedCache.move = lambda *args, **options: None",
     "scored with the wrong queries": (
         "record = queries.QueryStore.record; "
         "queries.QueryStore.record = lambda self, i, q: record(self, i, q.roll(1, 1))"

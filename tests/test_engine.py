@@ -8,6 +8,7 @@ from tests.support.models import tokens
 
 
 def test_a_request_holds_no_more_than_capacity_plus_interval(llm):
+    assert type(engines.evictor(llm).cache).__name__ == "NumbaCache"
     held = []
     for outputs in engines.steps(llm, [(tokens(2048), {"kv_capacity": 256})], max_tokens=100):
         if outputs and not outputs[0].finished:

@@ -1,7 +1,5 @@
 """What runs inside the forward pass must be safe to capture in a graph."""
 
-import types
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,7 +19,7 @@ def test_the_attention_hook_traces_as_one_graph_and_follows_later_steps(llm, mon
         return output.copy_(query)
 
     def forward(query, output):
-        return hook(attend, types.SimpleNamespace(), query, None, None, None, None, output)
+        return hook(attend, None, query, None, None, None, None, output)
 
     def backend(graph, inputs):
         graphs.append(graph)
@@ -67,6 +65,8 @@ def test_an_even_cut_never_waits_for_the_device(llm, monkeypatch, policy):
         with NoSync():
             calls.append(run(jobs))
 
+    # Only on a CPU does `move` look for the entries that stay.
+    monkeypatch.setattr(evictor.cache, "move", lambda *args, **options: None)
     monkeypatch.setattr(evictor.compactor, "run", watched)
     engines.generate(llm, [(tokens(90), {"kv_policy": policy, "kv_capacity": 48})])
     assert len(calls) >= 3

@@ -12,7 +12,7 @@ import yaml
 
 from kvevict_loadtest import evaluate
 from kvevict_server.metrics import capacity_label
-from tests.support import processes
+from tests.support import processes, reference
 from tests.support.models import tokens
 from tests.support.processes import metric, wait_for
 
@@ -134,18 +134,22 @@ def test_the_status_route_is_guarded_and_documented(server):
 
 @pytest.mark.parametrize(("temperature", "policy"), [(0, "snapkv"), (1, "adakv")])
 def test_shadow_agreement_is_high_for_a_generous_capacity_and_low_for_random(
-    server, temperature, policy
+    server, tiny, temperature, policy
 ):
     def agreement(fields):
         labels = {"policy": fields["kv_policy"], "capacity": capacity_label(fields["kv_capacity"])}
         names = ("kvevict_shadow_agreed_tokens_total", "kvevict_shadow_tokens_total")
         before = [metric(server, name, **labels) for name in names]
-        answer = ask(server, 500, fields, temperature=temperature, seed=1)
+        answer = ask(server, 500, fields, temperature=temperature, seed=1, return_token_ids=True)
         assert answer["choices"][0]["logprobs"] is None
         wait_for(lambda: metric(server, names[1], **labels) == before[1] + 59)
-        return (metric(server, names[0], **labels) - before[0]) / 59
+        agreed, output = metric(server, names[0], **labels) - before[0], answer["choices"][0]["token_ids"]
+        if not temperature:
+            full = reference.logprobs(tiny(), tokens(500), output, reference.Rules({}, 500))
+            assert agreed == sum(full[i].argmax() == output[i] for i in range(1, 60))
+        return agreed / 59
 
-    assert agreement({"kv_policy": policy, "kv_capacity": 496, "kv_interval": 64}) > 0.9
+    assert agreement({"kv_policy": policy, "kv_capacity": 499, "kv_interval": 64}) > 0.9
     assert agreement({"kv_policy": "random", "kv_capacity": 32, "kv_protect": 0}) < 0.5
 
 

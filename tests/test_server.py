@@ -122,7 +122,7 @@ def test_the_openai_client_streams_and_calls_tools(client):
     function = {"name": "confirm", "parameters": schema | {"additionalProperties": False}}
     tool = {"type": "function", "function": function | {"strict": True}}
     answer = api.chat.completions.create(
-        tools=[tool], tool_choice=tool, max_tokens=300, temperature=0, **common
+        tools=[tool], tool_choice=tool, max_tokens=900, temperature=2, seed=0, **common
     )
     assert "ok" in json.loads(answer.choices[0].message.tool_calls[0].function.arguments)
     assert answer.kv_eviction["evicted_tokens"] > 0

@@ -254,5 +254,5 @@ class _Batch:
         holes = rows.gather(-1, drop.sort(-1).values[..., :most]).flip(-1)
         source = kept_rows[..., -most:]
         target = torch.where(keep[..., -most:] >= self.capacity, holes, source)
-        self.cache.move(source, target)
+        self.cache.move(source, target, disjoint=True)
         source.copy_(target)

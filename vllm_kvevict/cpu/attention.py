@@ -121,7 +121,8 @@ class CpuAttention(AttentionImpl):
             return output.zero_()
         if len(ends := attn_metadata.single_lengths):
             tokens = attn_metadata.single_tokens
-            result = paged_attention(self.head_size, kv_cache.shape[2])(
+            group = self.num_heads // self.num_kv_heads
+            result = paged_attention(group, self.head_size, kv_cache.shape[2])(
                 array(query[tokens].contiguous().unflatten(1, (self.num_kv_heads, -1))),
                 array(kv_cache.view(-1, kv_cache.shape[3])),
                 attn_metadata.single_tables,

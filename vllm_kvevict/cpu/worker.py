@@ -4,6 +4,7 @@ import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip  # stubs out streams:
 
 import contextlib
 import os
+from typing import Any
 
 import psutil
 import torch
@@ -19,7 +20,9 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_kvevict.cpu import batch_ops, sampling_ops
+from vllm_kvevict.cpu.fused import fuse_layers
 from vllm_kvevict.cpu.linear import pack_weights
+from vllm_kvevict.cpu.memory import keep_freed_memory, use_huge_pages
 from vllm_kvevict.kernels.numba_support import use_threads
 
 DEFAULT_POOL_BYTES = 4 << 30
@@ -54,6 +57,11 @@ class CpuWorker(Worker):
             raise ValueError(f"--kv-cache-memory-bytes is {asked}, but only {free} bytes are free.")
         return asked or min(DEFAULT_POOL_BYTES, free // 2)
 
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        super().initialize_from_config(kv_cache_config)
+        for view in self.model_runner.kv_caches[:1]:  # all layers share one allocation
+            use_huge_pages(view)
+
     @torch.inference_mode()
     def compile_or_warm_up_model(self) -> CompilationTimes:
         # vLLM has dropped to one thread by now, which suits a process that only feeds a GPU.
@@ -63,6 +71,9 @@ class CpuWorker(Worker):
         else:
             cores = min(available_cpu_count(), psutil.cpu_count(logical=False) or 1)
             use_threads(max(cores // self._num_local_workers, 1))
+        keep_freed_memory()
         pack_weights(self.model_runner.get_model())
+        if self.model_config.dtype == torch.float32:
+            fuse_layers(self.model_runner.get_model())
         self.model_runner._dummy_run(1)  # so that no request waits for numba to compile
         return CompilationTimes(language_model=0.0, encoder=0.0)

@@ -18,8 +18,9 @@ from vllm_kvevict.engine.hooks import around
 from vllm_kvevict.engine.layers import output_metric, shape_of
 from vllm_kvevict.engine.messages import SPILL_ROWS, Step, Task
 from vllm_kvevict.engine.stopwatch import Stopwatch
-from vllm_kvevict.kernels.paged import open_cache, tile_size
+from vllm_kvevict.kernels.paged import PagedCache, open_cache, tile_size
 from vllm_kvevict.kernels.queries import QueryStore
+from vllm_kvevict.kernels.selfcheck import accelerated
 from vllm_kvevict.kernels.uneven import CpuUnevenAttention, UnevenAttention
 
 NEVER = 2**62
@@ -81,10 +82,15 @@ class Evictor:
         ]
         by_layer = {name: group for group in groups for name in group.layer_names}
         first = next(iter(self.layers.values()))
+        views = [layer.kv_cache for layer in self.layers.values()]
         self.cache = open_cache(
-            [layer.kv_cache for layer in self.layers.values()],
-            lambda k, v, slots: first.impl.do_kv_cache_update(first, k, v, first.kv_cache, slots),
+            views, lambda k, v, slots: first.impl.do_kv_cache_update(first, k, v, views[0], slots)
         )
+        # vLLM's own CPU build keeps to torch: its thread pool is not numba's.
+        if type(self.cache) is PagedCache and not current_platform.is_cpu():
+            triton = not current_platform.uses_standalone_cpu_model_runner()
+            group_size = self.shape.heads // self.shape.kv_heads
+            self.cache = accelerated(self.cache, views, group_size, triton)
         kv_groups = self.runner.kv_cache_config.kv_cache_groups
         self.group_ids = [i for i, g in enumerate(kv_groups) if hasattr(g.manager_cls, "cut")]
         self.block_size = kv_groups[self.group_ids[0]].block_size

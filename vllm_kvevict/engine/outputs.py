@@ -41,19 +41,25 @@ listeners: list[Listener] = []
 _by_request_id = weakref.WeakValueDictionary[str, Generation]()
 
 
-def _tap_logprobs(state: RequestState, request: Any, found: list[tuple[float, int]]) -> None:
-    """Have the engine send log-probabilities, unseen by a client that did not ask for them."""
-    if hidden := state.logprobs_processor.num_logprobs is None:
-        request.sampling_params = copy.copy(request.sampling_params)  # choices may share one
-        request.sampling_params.logprobs = 0
+class _LogprobTap:
+    """Stands in for a sequence's `LogprobsProcessor`, and sees what its client did not ask for."""
 
-    @around(state.logprobs_processor, "update_from_output")
-    def _(update: Callable[..., None], output: Any) -> None:
+    def __init__(self, processor: Any, request: Any, found: list[tuple[float, int]]) -> None:
+        self._processor, self._found = processor, found
+        if processor.num_logprobs is None:
+            request.sampling_params = copy.copy(request.sampling_params)  # choices may share one
+            request.sampling_params.logprobs = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._processor, name)
+
+    def update_from_output(self, output: Any) -> None:
         if output.new_logprobs is not None:
             _, logprobs, ranks, _ = output.new_logprobs
-            found.extend(zip(logprobs[:, 0].tolist(), ranks.tolist(), strict=True))
-            output.new_logprobs = None if hidden else output.new_logprobs
-        update(output)
+            self._found.extend(zip(logprobs[:, 0].tolist(), ranks.tolist(), strict=True))
+            if self._processor.num_logprobs is None:
+                output.new_logprobs = None
+        self._processor.update_from_output(output)
 
 
 def _start(state: RequestState, request: Any, plan: Plan) -> None:
@@ -68,7 +74,9 @@ def _start(state: RequestState, request: Any, plan: Plan) -> None:
     for listener in listeners:
         listener.started(generation)
     if generation.logprobs is not None:
-        _tap_logprobs(state, request, generation.logprobs)
+        state.logprobs_processor = _LogprobTap(
+            state.logprobs_processor, request, generation.logprobs
+        )
 
 
 def _advance(generation: Generation, state: RequestState, finish_reason: Any, output: Any) -> None:

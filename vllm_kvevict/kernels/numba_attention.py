@@ -10,10 +10,12 @@ from collections.abc import Callable
 import numpy as np
 from numba import njit, prange
 
-from vllm_kvevict.kernels.numba_support import FAST_MATH, widen
+from vllm_kvevict.kernels.numba_support import FAST_MATH, exp, prefetch, widen
 
 Array = np.ndarray
-PART = 128
+PART = 256
+AHEAD = 8
+"""Entries to prefetch ahead: pages lie anywhere, so the hardware cannot guess them."""
 _inline = njit(inline="always", fastmath=FAST_MATH)
 _kernel = njit(parallel=True, fastmath=FAST_MATH, cache=True, error_model="numpy")
 
@@ -31,35 +33,42 @@ def _split(lengths: Array) -> tuple[Array, Array]:
 
 
 @_inline
-def _attend(query: Array, data: Array, rows: Array, scale: float, size: int, part: Array) -> None:
+def _attend(
+    query: Array, data: Array, rows: Array, scale: float, group: int, size: int, part: Array
+) -> None:
     """Fill `part[group]` with the weighted sum of values, the top logit and the total weight."""
-    group = len(query)
     scaled, sums = np.empty((group, size), np.float32), np.zeros((group, size), np.float32)
-    weights = np.empty((group, len(rows)), np.float32)
+    count = len(rows)
+    weights = np.zeros((group, count + 3), np.float32)
     for g in range(group):
         for d in range(size):
             scaled[g, d] = widen(query[g, d]) * np.float32(scale)
-    for i in range(len(rows)):
-        entry = data[rows[i]]
+    for i in range(count):
+        row, coming = rows[i], np.int64(rows[min(i + AHEAD, count - 1)]) * 2 * size
+        for d in range(0, 2 * size, 16):
+            prefetch(data, coming + d)
         for g in range(group):
             logit = np.float32(0)
             for d in range(size):
-                logit += scaled[g, d] * widen(entry[d])
+                logit += scaled[g, d] * widen(data[row, d])
             weights[g, i] = logit
     for g in range(group):
         peak, total = weights[g, 0], np.float32(0)
-        for i in range(len(rows)):
+        for i in range(count):
             peak = max(peak, weights[g, i])
-        for i in range(len(rows)):
-            weights[g, i] = np.exp(weights[g, i] - peak)
+        for i in range(count):
+            weights[g, i] = exp(weights[g, i] - peak)
             total += weights[g, i]
         part[g, size], part[g, size + 1] = peak, total
-    for i in range(len(rows)):
-        entry = data[rows[i]]
+    for i in range(0, count, 4):  # four entries for each pass over `sums`; spare ones weigh 0
+        last = count - 1
+        a, b, c, e = rows[i], rows[min(i + 1, last)], rows[min(i + 2, last)], rows[min(i + 3, last)]
         for g in range(group):
-            weight = weights[g, i]
+            wa, wb, wc, we = weights[g, i], weights[g, i + 1], weights[g, i + 2], weights[g, i + 3]
             for d in range(size):
-                sums[g, d] += weight * widen(entry[size + d])
+                first = wa * widen(data[a, size + d]) + wb * widen(data[b, size + d])
+                second = wc * widen(data[c, size + d]) + we * widen(data[e, size + d])
+                sums[g, d] += first + second
     for g in range(group):
         for d in range(size):
             part[g, d] = sums[g, d]
@@ -83,8 +92,8 @@ def _join(parts: Array, size: int, out: Array) -> None:
 
 
 @functools.cache
-def paged_attention(size: int, page_size: int) -> Callable[..., Array]:
-    """The kernel for one head size and page size, which it compiles in as constants."""
+def paged_attention(group: int, size: int, page_size: int) -> Callable[..., Array]:
+    """The kernel for one group, head size and page size, which it compiles in as constants."""
 
     def kernel(
         query: Array,  # [tokens, kv_heads, group, size]
@@ -94,7 +103,7 @@ def paged_attention(size: int, page_size: int) -> Callable[..., Array]:
         ends: Array,
         scale: float,
     ) -> Array:
-        heads, group = query.shape[1:3]
+        heads = query.shape[1]
         begin, owner = _split(np.repeat(ends - starts, heads))
         parts = np.empty((len(owner), group, size + 2), np.float32)
         for p in prange(len(owner)):
@@ -104,7 +113,7 @@ def paged_attention(size: int, page_size: int) -> Callable[..., Array]:
             for i in range(len(rows)):
                 page = np.int64(tables[token, (first + i) // page_size])
                 rows[i] = (page * heads + head) * page_size + (first + i) % page_size
-            _attend(query[token, head], data, rows, scale, size, parts[p])
+            _attend(query[token, head], data, rows, scale, group, size, parts[p])
         out = np.empty(query.shape, np.float32)
         for s in range(len(begin) - 1):
             _join(parts[begin[s] : begin[s + 1]], size, out[s // heads, s % heads])
@@ -114,7 +123,7 @@ def paged_attention(size: int, page_size: int) -> Callable[..., Array]:
 
 
 @functools.cache
-def uneven_attention(size: int, page_size: int) -> Callable[..., Array]:
+def uneven_attention(group: int, size: int, page_size: int) -> Callable[..., Array]:
     """Like `paged_attention`, for the layout that `kernels.uneven` describes."""
 
     def kernel(
@@ -129,7 +138,7 @@ def uneven_attention(size: int, page_size: int) -> Callable[..., Array]:
         added: Array,  # [tokens]: entries added since the cut, the token's own included
         scale: float,
     ) -> Array:
-        heads, group = query.shape[1:3]
+        heads = query.shape[1]
         lengths = extents[:, :, 1].copy().ravel() + np.repeat(added, heads)
         begin, owner = _split(lengths)
         parts = np.empty((len(owner), group, size + 2), np.float32)
@@ -145,7 +154,7 @@ def uneven_attention(size: int, page_size: int) -> Callable[..., Array]:
                     host, slot = layer * heads + head, capacity + first + i - count
                 page = np.int64(tables[token, slot // page_size])
                 rows[i] = origins[host] + page * strides[0] + slot % page_size * strides[1]
-            _attend(query[token, head], data, rows, scale, size, parts[p])
+            _attend(query[token, head], data, rows, scale, group, size, parts[p])
         out = np.empty(query.shape, np.float32)
         for s in range(len(begin) - 1):
             _join(parts[begin[s] : begin[s + 1]], size, out[s // heads, s % heads])

@@ -1,7 +1,7 @@
 """The KV pool as one table of entries, whatever layout vLLM chose for it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -57,8 +57,38 @@ class PagedCache:
     def values(self, rows: Tensor) -> Tensor:
         return self._read(rows, slice(self.head_size, self.width))
 
-    def move(self, source: Tensor, target: Tensor) -> None:
-        """Copy entries as if all were read before any is written."""
+    def attention(
+        self, queries: Tensor, keys: Tensor, absent: Tensor | None
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Exact causal attention, a few queries at a time so that memory stays bounded.
+
+        `queries` `[..., group, queries, head_size]` are those of the last of the `keys`
+        `[..., tokens, head_size]`. Yields the index of a tile's first query, and its weights
+        `[..., group, tile, tokens]`.
+        """
+        group, count = queries.shape[-3:-1]
+        tile = max(self.tile_size // (keys.shape[:-1].numel() * group), 1)
+        newest = torch.arange(count, device=self.device)
+        for first in range(0, count, tile):
+            some = queries[..., first : first + tile, :]
+            logits = (some.flatten(-3, -2) @ keys.mT).unflatten(-2, (group, -1))
+            logits[..., -count:].masked_fill_(newest > newest[first:][:tile, None], -torch.inf)
+            if absent is not None:
+                logits.masked_fill_(absent[..., None, None, :], -torch.inf)
+            yield first, logits.softmax(-1)
+
+    def attention_sum(self, queries: Tensor, rows: Tensor, absent: Tensor | None) -> Tensor:
+        """`[..., tokens]`: `attention`, summed over the queries and averaged over the group."""
+        total = torch.zeros(rows.shape, device=self.device)
+        for _, weights in self.attention(queries, self.keys(rows).float(), absent):
+            total += weights.flatten(-3, -2).sum(-2)
+        return total / queries.shape[-3]
+
+    def move(self, source: Tensor, target: Tensor, disjoint: bool = False) -> None:
+        """Copy entries as if all were read before any is written.
+
+        `disjoint` promises that no entry lands where another one comes from.
+        """
         source, target = source.flatten(), target.flatten()
         if source.is_cpu:  # on a GPU, leaving out those that stay would cost a sync
             moving = (source != target).nonzero()[:, 0]

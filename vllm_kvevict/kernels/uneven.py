@@ -51,7 +51,8 @@ class CpuUnevenAttention(UnevenAttention):
         tokens = self.tokens.numpy()[:, : len(query)]
         chosen = np.flatnonzero(tokens[3])
         requests, rows, capacities, added = np.ascontiguousarray(tokens[:, chosen])
-        result = uneven_attention(cache.head_size, cache.page_size)(
+        group = query.shape[1] // cache.kv_heads
+        result = uneven_attention(group, cache.head_size, cache.page_size)(
             array(query.unflatten(1, (cache.kv_heads, -1)))[chosen],
             array(cache.data),
             cache.origins.numpy().ravel(),

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from vllm_kvevict.kernels.paged import PagedCache
@@ -54,25 +53,14 @@ class Entries:
     def num_queries(self) -> int:
         return self.queries.shape[-2]
 
-    def attention(self) -> Iterator[tuple[int, Tensor]]:
-        """Exact causal attention, a few queries at a time so that memory stays bounded.
+    @property
+    def _absent(self) -> Tensor | None:
+        return self.positions < 0 if self.padded else None
 
-        Yields the index of a tile's first query and its weights `[..., group, tile, tokens]`.
-        """
-        group, count = self.queries.shape[-3:-1]
-        tile = max(self.cache.tile_size // (self.rows.numel() * group), 1)
-        newest = torch.arange(count, device=self.rows.device)
-        for first in range(0, count, tile):
-            queries = self.queries[..., first : first + tile, :]
-            logits = (queries.flatten(-3, -2) @ self.keys.mT).unflatten(-2, (group, -1))
-            logits[..., -count:].masked_fill_(newest > newest[first:][:tile, None], -torch.inf)
-            if self.padded:
-                logits.masked_fill_(self.positions[..., None, None, :] < 0, -torch.inf)
-            yield first, logits.softmax(-1)
+    def attention(self) -> Iterator[tuple[int, Tensor]]:
+        """Exact attention in tiles: a first query's index, and `[..., group, tile, tokens]`."""
+        return self.cache.attention(self.queries, self.keys, self._absent)
 
     def attention_sum(self) -> Tensor:
         """`[..., tokens]`: attention summed over the queries and averaged over the group."""
-        total = torch.zeros(self.rows.shape, device=self.rows.device)
-        for _, weights in self.attention():
-            total += weights.flatten(-3, -2).sum(-2)
-        return total / self.queries.shape[-3]
+        return self.cache.attention_sum(self.queries, self.rows, self._absent)

@@ -24,6 +24,7 @@ def main(model, backend):
     with engines.offline(model, 2048, {"uneven": True}, max_model_len=256, **options) as llm:
         evictor = engines.evictor(llm)
         assert type(evictor.runner).__name__ == "GPUModelRunner"
+        assert type(evictor.cache).__name__ == "TritonCache"
         assert {layer.attn_backend.get_name() for layer in evictor.layers.values()} == {backend}
         reference.check(model, cases, engines.generate(llm, cases, max_tokens=14))
         assert engines.blocks_in_use(llm) == 0

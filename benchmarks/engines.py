@@ -1,0 +1,70 @@
+"""In-process engines for the benchmarks, and requests that can be timed step by step."""
+
+import os
+import random
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WORKLOADS = {
+    "documents": {"requests": 16, "prompt": 2048, "output": 256, "pool": 8192, "capacity": 256},
+    "long-generation": {"requests": 24, "prompt": 64, "output": 960, "pool": 4096, "capacity": 128},
+}
+
+
+def engine(pool: int, plugin: bool = True, **options: Any) -> Any:
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    from vllm import LLM
+
+    config = {"additional_config": {"kvevict": {}}} if plugin else {}
+    sizes = {"block_size": 16, "num_gpu_blocks_override": pool // 16 + 1, "max_model_len": 4096}
+    llm = LLM(MODEL, dtype="float32", **sizes, **config, **options)
+    for policy in ("snapkv", "adakv") if plugin else (None,):
+        seconds(llm, prompts(2, 80), 20, policy and {"kv_capacity": 48, "kv_policy": policy})
+    return llm
+
+
+def prompts(count: int, length: int) -> list[list[int]]:
+    return [
+        random.Random(f"{length} {i}").choices(range(100, 20000), k=length) for i in range(count)
+    ]
+
+
+def _params(output: int, fields: dict[str, Any] | None) -> Any:
+    from vllm import SamplingParams
+
+    return SamplingParams(temperature=0, max_tokens=output, ignore_eos=True, extra_args=fields)
+
+
+def seconds(llm: Any, batch: Sequence[list[int]], output: int, fields: Any = None) -> float:
+    """For a whole batch, with no help from the prefix cache."""
+    salted = [{"prompt_token_ids": tokens, "cache_salt": uuid.uuid4().hex} for tokens in batch]
+    began = time.perf_counter()
+    llm.generate(salted, _params(output, fields), use_tqdm=False)
+    return time.perf_counter() - began
+
+
+def decode_steps(
+    llm: Any, batch: Sequence[list[int]], fields: Any = None, stagger: int = 0
+) -> Iterator[float]:
+    """The seconds of each step once all requests decode. They arrive `stagger` steps apart."""
+    core, names = llm.llm_engine, [uuid.uuid4().hex for _ in batch]
+    try:
+        for name, tokens in zip(names, batch, strict=True):
+            core.add_request(
+                name, {"prompt_token_ids": tokens}, _params(4096 - len(tokens), fields)
+            )
+            for _ in range(stagger):
+                core.step()
+        while len(core.step()) < len(batch):
+            pass
+        while True:
+            began = time.perf_counter()
+            core.step()
+            yield time.perf_counter() - began
+    finally:
+        core.abort_request(names)
+        core.step()

@@ -1,0 +1,38 @@
+"""Runs in kvpress's own environment: reads a workload from stdin, and prints its seconds."""
+
+import json
+import sys
+import time
+
+import kvpress
+import torch
+import transformers
+
+
+def main() -> None:
+    job = json.load(sys.stdin)
+    torch.set_num_threads(job["threads"])
+    model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+    if job["prompt"] > job["capacity"]:  # 16 x (256 kept + 256 written) just fills the budget
+        press = kvpress.SnapKVPress(1 - job["capacity"] / job["prompt"], window_size=32)
+    else:  # its window must be shorter than the interval
+        press = kvpress.DecodingPress(kvpress.SnapKVPress(window_size=8), 16, job["capacity"])
+
+    def seconds(batch: torch.Tensor, output: int) -> float:
+        cache, began = transformers.DynamicCache(), time.perf_counter()
+        with torch.inference_mode(), press(model):
+            tokens, positions = batch, torch.arange(batch.shape[1])
+            for _ in range(output):
+                where = {"position_ids": positions[None], "cache_position": positions}
+                logits = model(tokens, past_key_values=cache, logits_to_keep=1, **where).logits
+                tokens, positions = logits.argmax(-1), positions[-1:] + 1
+        assert cache.get_seq_length() * len(batch) <= job["pool"], "it exceeded the cache budget"
+        return time.perf_counter() - began
+
+    batch = torch.tensor(job["prompts"])
+    seconds(batch[:1, :80], 20)
+    print(seconds(batch, job["output"]))
+
+
+if __name__ == "__main__":
+    main()

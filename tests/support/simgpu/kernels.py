@@ -1,0 +1,48 @@
+"""Run by `test_kernels` under Triton's interpreter: the kernels against the torch path."""
+
+import torch
+
+from tests.support.simgpu import interpreter
+from vllm_kvevict.kernels import numba_paged, selfcheck, triton_paged
+from vllm_kvevict.kernels.paged import PagedCache
+
+
+def compare(kind, dtype, size, group, queries, length, token_major):
+    pool = torch.randn(2, 40, 2, 16, 2 * size).to(dtype)
+    if token_major:
+        pool = pool.transpose(2, 3).contiguous().transpose(2, 3)
+    plain, fast = PagedCache(pool.clone().unbind()), kind(pool.unbind())
+    rows = plain.rows(slice(0, 2), torch.randperm(40).expand(1, 2, -1), 0, length)
+    query = torch.randn(1, 2, 2, group, queries, size) / 2
+    for absent in (None, torch.arange(length) < torch.randint(length - queries + 1, (1, 2, 2, 1))):
+        sums = [cache.attention_sum(query, rows, absent) for cache in (plain, fast)]
+        torch.testing.assert_close(*sums, rtol=1e-4, atol=1e-6)
+    source, target = rows[..., : length // 2], rows[..., length - length // 2 :].clone()
+    target[..., ::3] = source[..., ::3]
+    before = plain.data.clone()
+    for cache in (plain, fast):
+        cache.move(source, target, disjoint=True)
+    assert torch.equal(plain.data, fast.data) and not torch.equal(before, fast.data)
+    return plain, pool.unbind()
+
+
+def main():
+    interpreter.speed_up()
+    torch.manual_seed(0)
+    triton_paged.SPLIT = 128
+    for kind in (numba_paged.NumbaCache, triton_paged.TritonCache):
+        compare(kind, torch.float32, 16, 1, 1, 5, False)
+        compare(kind, torch.float16, 24, 3, 32, 300, True)
+        compare(kind, torch.bfloat16, 64, 2, 129, 129, False)
+        cache, layers = compare(kind, torch.float32, 32, 4, 7, 257, True)
+    assert type(selfcheck.accelerated(cache, layers, 2, True)) is triton_paged.TritonCache
+    for broken in ("move", "attention_sum"):
+        original = getattr(triton_paged.TritonCache, broken)
+        setattr(triton_paged.TritonCache, broken, lambda self, a, b, *_, **__: torch.zeros(b.shape))
+        assert selfcheck.accelerated(cache, layers, 2, True) is cache
+        setattr(triton_paged.TritonCache, broken, original)
+    print("kernels matched")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""The Triton kernels: their results under the interpreter, and that they compile for real GPUs."""
+
+import os
+import sys
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from tests.support import processes
+from vllm_kvevict.kernels import triton_paged, triton_uneven
+
+CACHE = triton_paged.TritonCache([torch.empty(2, 8, 16, 256, dtype=torch.bfloat16)])
+UNEVEN = {"UNIT": 256, "PAGE": 16, "HEADS": 8, "GROUP": 4, "SIZE": 128}
+KERNELS = {
+    triton_paged.normalizers: CACHE.scoring_constants() | {"SPLIT": triton_paged.SPLIT},
+    triton_paged.column_sums: CACHE.scoring_constants(),
+    triton_paged.move_rows: CACHE.moving_constants(),
+    triton_uneven.uneven_attention: UNEVEN | {"BLOCK_G": 16, "BLOCK_D": 128, "BLOCK_N": 32},
+}
+TYPES = dict.fromkeys(("rows", "source", "target", "origins", "extents", "tokens"), "*i64")
+TYPES |= {"data": "*bf16", "query": "*bf16", "table": "*i32", "scale": "fp32"}
+TYPES |= dict.fromkeys(("queries", "norms", "out"), "*fp32")
+SMALLEST_SHARED_MEMORY = 99 << 10  # sm_86 and sm_89
+
+
+def test_they_match_torch_and_a_broken_one_is_not_used():
+    env = os.environ | {"TRITON_INTERPRET": "1"}
+    done = processes.run(sys.executable, "-m", "tests.support.simgpu.kernels", env=env)
+    assert "kernels matched" in done.stdout and done.stderr.count("will use torch") == 2
+
+
+@pytest.mark.parametrize("capability", [80, 90, 100])
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.__name__)
+def test_they_compile_for_real_gpus(kernel, capability):
+    constants = KERNELS[kernel]
+    signature = {
+        n: "constexpr" if n in constants else TYPES.get(n, "i32") for n in kernel.arg_names
+    }
+    source, target = ASTSource(kernel, signature, constants), GPUTarget("cuda", capability, 32)
+    options = {"num_stages": 1} if "PRECISION" in constants else {}
+    compiled = triton.compile(source, target, options)
+    assert compiled.asm["cubin"] and compiled.metadata.shared <= SMALLEST_SHARED_MEMORY

@@ -1,0 +1,61 @@
+"""One compiled pass each for the small float32 layers that torch would run as several."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from numba import njit, prange
+from torch import Tensor, nn
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.layernorm import RMSNorm
+
+from vllm_kvevict.kernels.numba_support import FAST_MATH, exp
+
+_kernel = njit(parallel=True, fastmath=FAST_MATH, cache=True, error_model="numpy")
+
+
+@_kernel
+def _rms_norm(x: np.ndarray, weight: np.ndarray, epsilon: float, out: np.ndarray) -> None:
+    for row in prange(len(x)):
+        squares = np.float32(0)
+        for d in range(len(weight)):
+            squares += x[row, d] * x[row, d]
+        scale = np.float32(1 / np.sqrt(squares / len(weight) + epsilon))
+        for d in range(len(weight)):
+            out[row, d] = x[row, d] * scale * weight[d]
+
+
+@_kernel
+def _silu_and_mul(x: np.ndarray, out: np.ndarray) -> None:
+    for row in prange(len(x)):
+        gates, values, result = x[row, : out.shape[1]], x[row, out.shape[1] :], out[row]
+        for d in range(len(result)):
+            small, one = exp(-abs(gates[d])), np.float32(1)
+            result[d] = gates[d] * values[d] * (one if gates[d] > 0 else small) / (one + small)
+
+
+def _rows(x: Tensor) -> np.ndarray:
+    return np.ascontiguousarray(x.numpy()).reshape(-1, x.shape[-1])
+
+
+def _normalize(layer: Any, x: Tensor, residual: Tensor | None = None) -> Any:
+    x = x if residual is None else x + residual
+    out = torch.empty(x.shape)
+    _rms_norm(_rows(x), layer.weight.data.numpy(), layer.variance_epsilon, _rows(out))
+    return out if residual is None else (out, x)
+
+
+def _activate(x: Tensor) -> Tensor:
+    out = torch.empty(*x.shape[:-1], x.shape[-1] // 2)
+    _silu_and_mul(_rows(x), _rows(out))
+    return out
+
+
+def fuse_layers(model: nn.Module) -> None:
+    for layer in model.modules():
+        native = getattr(type(layer), "forward_native", None)
+        if native is SiluAndMul.forward_native:
+            layer._forward_method = _activate  # type: ignore[assignment]
+        elif native is RMSNorm.forward_native and layer.variance_size_override is None:
+            layer._forward_method = functools.partial(_normalize, layer)  # type: ignore[assignment]
