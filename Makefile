@@ -44,7 +44,7 @@ tools: install
 		ln -sf $(CURDIR)/.venv-tools/bin/docker-compose $(BIN)/; }
 
 lock:
-	$(BIN)/uv pip freeze --python $(BIN)/python --exclude-editable > requirements-lock.txt
+	$(BIN)/uv pip freeze --python $(BIN)/python --exclude-editable --exclude pip > requirements-lock.txt
 
 dashboards: install
 	$(BIN)/python deploy/grafana/build.py

@@ -69,7 +69,7 @@ def test_a_stopped_run_resumes_with_nothing_lost_or_repeated(client, custom, out
     saved = records.read_text()
     assert running.returncode == 130 and len(lines(records)) < 32
     records.write_text(saved + '{"format_version": 1, "item": "cut sh')
-    with pytest.raises(SystemExit, match="other settings .*max_tokens was 24, now 25"):
+    with pytest.raises(SystemExit, match=r"other settings .*max_tokens was 24, now 25"):
         evaluate.main([*options, "--max-tokens", "25"])
     evaluate.main(options)
     assert records.read_text().startswith(saved)
@@ -294,7 +294,8 @@ def test_lm_eval_runs_a_local_task_with_eviction_fields(client, tmp_path):
         }
     }
     (tmp_path / "local.yaml").write_text(json.dumps(task))
-    model = f"model=tiny,base_url={client.base_url}/v1/completions,tokenizer_backend=none,tokenized_requests=False"
+    model = f"model=tiny,base_url={client.base_url}/v1/completions"
+    model += ",tokenizer_backend=none,tokenized_requests=False"
     env = {"OPENAI_API_KEY": processes.KEY, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     command = [processes.BIN / "lm_eval", "--model", "local-completions", "--model_args", model]
     done = processes.run(*command, "--tasks", tmp_path / "local.yaml", env=os.environ | env)

@@ -58,4 +58,4 @@ def fuse_layers(model: nn.Module) -> None:
         if native is SiluAndMul.forward_native:
             layer._forward_method = _activate  # type: ignore[assignment]
         elif native is RMSNorm.forward_native and layer.variance_size_override is None:
-            layer._forward_method = functools.partial(_normalize, layer)  # type: ignore[assignment]
+            layer._forward_method = functools.partial(_normalize, layer)

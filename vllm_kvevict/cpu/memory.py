@@ -24,4 +24,4 @@ def use_huge_pages(view: Tensor) -> None:
     length = max(storage.data_ptr() + storage.nbytes() - start, 0) // HUGE_PAGE * HUGE_PAGE
     for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTNEED):
         _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)
-    storage.fill_(0)
+    storage.fill_(0)  # type: ignore[attr-defined]
