@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import sys
 from importlib.metadata import version
 
@@ -27,6 +28,8 @@ def main() -> None:
     parser.add_argument("--version", action="version", version=version("vllm-kvevict"))
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see below")
     command = parser.parse_args(sys.argv[1:2]).command
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text, in a terminal that is not UTF-8
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         importlib.import_module(COMMANDS[command][0]).main(sys.argv[2:])
     except KeyboardInterrupt:

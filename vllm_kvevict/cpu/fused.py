@@ -47,6 +47,8 @@ def _normalize(layer: Any, x: Tensor, residual: Tensor | None = None) -> Any:
 
 
 def _activate(x: Tensor) -> Tensor:
+    if x.dtype != torch.float32:  # vLLM shares this layer with every other model in the process
+        return SiluAndMul.forward_native(x)
     out = torch.empty(*x.shape[:-1], x.shape[-1] // 2)
     _silu_and_mul(_rows(x), _rows(out))
     return out
