@@ -1,32 +1,79 @@
-"""Weights packed once into the layout that oneDNN multiplies fastest."""
+"""Weights packed once into the layout that multiplies fastest: ours on AVX2, else oneDNN's."""
 
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from numba import njit, prange
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+from vllm_kvevict.kernels.numba_support import array
+from vllm_kvevict.kernels.numba_tile import LANES, ROWS, multiply_tile
+
 TYPICAL_BATCH = 32
+BLOCK_FLOATS = 2**16
+"""How much of the input a thread keeps in its cache while the weights pass by."""
+FEW_ROWS = 4
 
 
-def _can_pack(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available():
+def to_panels(weight: Tensor) -> np.ndarray:
+    """`[outputs, inputs]` as `[outputs / LANES, inputs, LANES]`."""
+    padded = F.pad(weight, (0, 0, 0, -len(weight) % LANES))
+    return array(padded.unflatten(0, (-1, LANES)).mT.contiguous())
+
+
+@njit(parallel=True, cache=True)
+def _multiply_panels(x: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
+    """Fetches each next panel during the arithmetic on this one. A decode step needs both."""
+    height, depth = x.shape
+    block = max(BLOCK_FLOATS // depth // ROWS, 4) * ROWS
+    for task in prange(-(-height // block) * len(panels)):
+        first, panel = np.int64(task) // len(panels) * block, np.int64(task) % len(panels)
+        end = min(first + block, height)
+        step = -(-LANES // -(-(end - first) // ROWS))
+        for row in range(first, end, ROWS):
+            ahead = (depth * (LANES + min((row - first) // ROWS * step, LANES)), step)
+            if end - row <= FEW_ROWS:
+                multiply_tile(FEW_ROWS, x, row, panels[panel], out, panel * LANES, ahead)
+            else:
+                multiply_tile(ROWS, x, row, panels[panel], out, panel * LANES, ahead)
+
+
+def by_panels(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    rows = np.ascontiguousarray(x.float().numpy()).reshape(-1, x.shape[-1])
+    out = np.empty((len(rows), len(layer.panels) * LANES), np.float32)
+    _multiply_panels(rows, layer.panels, out)
+    result = torch.from_numpy(out[:, : layer.num_outputs].reshape(*x.shape[:-1], layer.num_outputs))
+    return (result if bias is None else result.add_(bias)).to(x.dtype).contiguous()
+
+
+def _by_onednn(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, layer.packed_weight, bias, "none", [], "")
+
+
+def _suits_onednn(dtype: torch.dtype) -> bool:
+    if (
+        not torch.backends.mkldnn.is_available()
+        or torch.backends.cpu.get_cpu_capability() == "AVX2"
+    ):
         return False
     if dtype == torch.bfloat16:
         return torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_fp16_supported()
 
 
-def _multiply(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, layer.packed_weight, bias, "none", [], "")
-
-
 def pack_weights(model: nn.Module) -> None:
     for layer in model.modules():
-        if isinstance(layer, LinearBase | ParallelLMHead) and _can_pack(layer.weight.dtype):
+        if isinstance(layer, LinearBase | ParallelLMHead):
             weight = layer.weight.data
-            layer.packed_weight = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_BATCH)
-            layer.quant_method.apply = _multiply
+            if _suits_onednn(weight.dtype):
+                layer.packed_weight = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_BATCH)
+                layer.quant_method.apply = _by_onednn
+            else:
+                layer.panels, layer.num_outputs = to_panels(weight), len(weight)
+                layer.quant_method.apply = by_panels
             if isinstance(layer, LinearBase):  # the head's weight may also be the embedding
                 layer.weight.data = weight.new_empty(0)

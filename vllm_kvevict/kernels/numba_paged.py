@@ -1,56 +1,18 @@
 """Scoring on a CPU, straight from the pool's pages and within the CPU's own cache."""
 
-from typing import Any
-
 import numba
 import numpy as np
 import torch
-from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 from torch import Tensor
 
 from vllm_kvevict.kernels.numba_support import FAST_MATH, array, exp, widen
+from vllm_kvevict.kernels.numba_tile import LANES, ROWS, multiply_tile
 from vllm_kvevict.kernels.paged import PagedCache
 
-KEYS, LANES = 6, 16
-"""A tile of logits that fills 12 of AVX2's 16 registers."""
 FOLD = 8
 WIDE = FOLD * LANES
 """Softmax works on several entries' lanes at once, as loops of 16 are too short to vectorize."""
 NEVER = np.float32(-1e30)
-
-
-@intrinsic
-def _tile(_: Any, keys: Any, queries: Any, logits: Any, first: Any) -> Any:
-    """`keys @ queries` for `KEYS` rows from `first`. numba would not keep its sums in registers."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        k, q, out = (
-            context.make_array(t)(context, builder, a)
-            for t, a in zip(signature.args[:3], args, strict=False)
-        )
-        vector, size = ir.VectorType(ir.FloatType(), LANES), builder.extract_value(k.shape, 1)
-        rows = [builder.add(args[3], size.type(i)) for i in range(KEYS)]
-        sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in rows]
-
-        def lanes(matrix: Any, row: Any) -> Any:
-            return builder.gep(builder.bitcast(matrix.data, vector.as_pointer()), [row])
-
-        with cgutils.for_range(builder, size) as loop:
-            query = builder.load(lanes(q, loop.index), align=4)
-            for row, total in zip(rows, sums, strict=True):
-                key = builder.load(
-                    builder.gep(k.data, [builder.add(builder.mul(row, size), loop.index)])
-                )
-                key = builder.insert_element(vector(None), key, ir.IntType(32)(0))
-                key = builder.shuffle_vector(key, key, ir.VectorType(ir.IntType(32), LANES)(None))
-                product = builder.fmul(key, query, flags=["contract"])
-                builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
-        for row, total in zip(rows, sums, strict=True):
-            builder.store(builder.load(total), lanes(out, row), align=4)
-
-    return numba.void(keys, queries, logits, numba.int64), generate
 
 
 @numba.njit(inline="always", fastmath=FAST_MATH)
@@ -95,8 +57,8 @@ def _attention_sum(
                 for d in range(size):
                     tile[d, j] = queries[head, member, index, d]
             seen = length - count + (first + used - 1) // group + 1
-            for i in range(0, seen, KEYS):
-                _tile(keys, tile, logits, i)
+            for i in range(0, seen, ROWS):
+                multiply_tile(ROWS, keys, i, tile, logits, 0, (0, 0))
             for j in range(used):
                 logits[length - count + (first + j) // group + 1 : seen, j] = NEVER
             for i in absent:

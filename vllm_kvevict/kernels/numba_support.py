@@ -21,24 +21,32 @@ def array(tensor: torch.Tensor) -> np.ndarray:
     return (tensor.view(bits) if bits else tensor).numpy()
 
 
+def emit_widen(builder: Any, element: Any, value: Any) -> Any:
+    """Code that turns an element of an `array`, or a vector of them, into float32."""
+    ints, floats = ir.IntType(32), ir.FloatType()
+    if isinstance(value.type, ir.VectorType):
+        ints, floats = (ir.VectorType(kind, value.type.count) for kind in (ints, floats))
+    if element == numba.int16:
+        return builder.bitcast(builder.shl(builder.zext(value, ints), ints(16)), floats)
+    if element == numba.uint16:
+        # Rebias the exponent by multiplying: not every CPU has a conversion instruction.
+        bits = builder.and_(builder.shl(builder.sext(value, ints), ints(13)), ints(-0x70002000))
+        return builder.fmul(builder.bitcast(bits, floats), floats(2.0**112))
+    return value
+
+
 @intrinsic
 def widen(_: Any, element: Any) -> Any:
-    """An element of an `array` as float32."""
+    return numba.float32(element), lambda _, b, __, args: emit_widen(b, element, args[0])
 
-    def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        if element == numba.int16:
-            bits = builder.shl(builder.zext(args[0], ir.IntType(32)), ir.IntType(32)(16))
-            return builder.bitcast(bits, ir.FloatType())
-        if element == numba.uint16:
-            # Rebias the exponent by multiplying: not every CPU has a conversion instruction.
-            int32 = ir.IntType(32)
-            bits = builder.and_(
-                builder.shl(builder.sext(args[0], int32), int32(13)), int32(-0x70002000)
-            )
-            return builder.fmul(builder.bitcast(bits, ir.FloatType()), ir.FloatType()(2.0**112))
-        return args[0]
 
-    return numba.float32(element), generate
+def emit_prefetch(builder: Any, pointer: Any, locality: int = 2) -> None:
+    """Code that starts loading a cache line. No address can make it fault."""
+    address = builder.bitcast(pointer, ir.IntType(8).as_pointer())
+    flags = [ir.IntType(32)(flag) for flag in (0, locality, 1)]  # a read, of data
+    kind = ir.FunctionType(ir.VoidType(), [address.type, *(flag.type for flag in flags)])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [address, *flags])
 
 
 @intrinsic
@@ -47,11 +55,7 @@ def prefetch(_: Any, data: Any, index: Any) -> Any:
 
     def generate(context: Any, builder: Any, __: Any, args: Any) -> None:
         first = context.make_array(data)(context, builder, args[0]).data
-        address = builder.bitcast(builder.gep(first, [args[1]]), ir.IntType(8).as_pointer())
-        read_and_keep = [ir.IntType(32)(flag) for flag in (0, 3, 1)]
-        kind = ir.FunctionType(ir.VoidType(), [address.type, *(f.type for f in read_and_keep)])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, *read_and_keep])
+        emit_prefetch(builder, builder.gep(first, [args[1]]), locality=3)
 
     return numba.void(data, index), generate
 
