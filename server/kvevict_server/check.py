@@ -41,7 +41,7 @@ class Finding:
             return "FAIL: differs from the reference"
         if self.query_error > MAX_QUERY_ERROR:
             return "FAIL: scored with the wrong queries"
-        if self.name != policies.NONE and self.unmasked < 2 * tolerance:
+        if self.name != policies.NONE and self.unmasked < 2 * max(self.error, FLOAT32_ERROR):
             return "UNCLEAR: rounding hides the effect of eviction"
         return "ok"
 
