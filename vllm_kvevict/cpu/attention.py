@@ -27,7 +27,7 @@ QUERY_TILE = 256
 
 @dataclass
 class CpuAttentionMetadata:
-    single_tokens: slice | Tensor
+    single_tokens: slice | np.ndarray
     """The tokens that are their request's only one in this step."""
     single_tables: np.ndarray
     single_lengths: np.ndarray
@@ -52,7 +52,7 @@ class CpuMetadataBuilder(AttentionMetadataBuilder):
         single = np.flatnonzero(np.diff(bounds) == 1)
         leading = np.array_equal(bounds[single], np.arange(len(single)))
         return CpuAttentionMetadata(
-            single_tokens=slice(len(single)) if leading else torch.from_numpy(bounds[single]),
+            single_tokens=slice(len(single)) if leading else bounds[single],
             single_tables=tables.numpy()[single],
             single_lengths=lengths[single],
             runs=[
@@ -102,8 +102,8 @@ class CpuAttention(AttentionImpl):
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
-        key, value = key.contiguous(), value.contiguous()
-        _store(array(kv_cache), array(key), array(value), slot_mapping.numpy())
+        keys, values = np.ascontiguousarray(array(key)), np.ascontiguousarray(array(value))
+        _store(array(kv_cache), keys, values, slot_mapping.numpy())
 
     def forward(
         self,
@@ -121,16 +121,17 @@ class CpuAttention(AttentionImpl):
             return output.zero_()
         if len(ends := attn_metadata.single_lengths):
             tokens = attn_metadata.single_tokens
-            group = self.num_heads // self.num_kv_heads
-            result = paged_attention(group, self.head_size, kv_cache.shape[2])(
-                array(query[tokens].contiguous().unflatten(1, (self.num_kv_heads, -1))),
-                array(kv_cache.view(-1, kv_cache.shape[3])),
+            group, cache = self.num_heads // self.num_kv_heads, array(kv_cache)
+            queries = np.ascontiguousarray(array(query)[tokens])
+            result = paged_attention(group, self.head_size, cache.shape[2])(
+                queries.reshape(len(ends), self.num_kv_heads, group, -1),
+                cache.reshape(-1, cache.shape[3]),
                 attn_metadata.single_tables,
-                np.maximum(ends - self.window, 0) if self.window else np.zeros_like(ends),
+                np.maximum(ends - (self.window or ends), 0),
                 ends,
                 self.scale,
-            )
-            output[tokens] = torch.from_numpy(result).flatten(1, 2).to(output.dtype)
+            ).reshape(queries.shape)
+            array(output)[tokens] = array(torch.from_numpy(result).to(output.dtype))
         for tokens, pages, length in attn_metadata.runs:
             self._attend_run(query[tokens], kv_cache, pages, length, output[tokens])
         return output

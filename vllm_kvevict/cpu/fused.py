@@ -35,29 +35,33 @@ def _silu_and_mul(x: np.ndarray, out: np.ndarray) -> None:
             result[d] = gates[d] * values[d] * (one if gates[d] > 0 else small) / (one + small)
 
 
-def _rows(x: Tensor) -> np.ndarray:
-    return np.ascontiguousarray(x.numpy()).reshape(-1, x.shape[-1])
+def _rows(x: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(x).reshape(-1, x.shape[-1])
 
 
-def _normalize(layer: Any, x: Tensor, residual: Tensor | None = None) -> Any:
+def _normalize(
+    weight: np.ndarray, epsilon: float, x: Tensor, residual: Tensor | None = None
+) -> Tensor | tuple[Tensor, Tensor]:
     x = x if residual is None else x + residual
-    out = torch.empty(x.shape)
-    _rms_norm(_rows(x), layer.weight.data.numpy(), layer.variance_epsilon, _rows(out))
-    return out if residual is None else (out, x)
+    out = np.empty(x.shape, np.float32)
+    _rms_norm(_rows(x.numpy()), weight, epsilon, _rows(out))
+    return torch.from_numpy(out) if residual is None else (torch.from_numpy(out), x)
 
 
 def _activate(x: Tensor) -> Tensor:
     if x.dtype != torch.float32:  # vLLM shares this layer with every other model in the process
         return SiluAndMul.forward_native(x)
-    out = torch.empty(*x.shape[:-1], x.shape[-1] // 2)
-    _silu_and_mul(_rows(x), _rows(out))
-    return out
+    out = np.empty((*x.shape[:-1], x.shape[-1] // 2), np.float32)
+    _silu_and_mul(_rows(x.numpy()), _rows(out))
+    return torch.from_numpy(out)
 
 
 def fuse_layers(model: nn.Module) -> None:
+    layer: Any
     for layer in model.modules():
         native = getattr(type(layer), "forward_native", None)
         if native is SiluAndMul.forward_native:
-            layer._forward_method = _activate  # type: ignore[assignment]
+            layer._forward_method = _activate
         elif native is RMSNorm.forward_native and layer.variance_size_override is None:
-            layer._forward_method = functools.partial(_normalize, layer)
+            weight, epsilon = layer.weight.data.numpy(), layer.variance_epsilon
+            layer._forward_method = functools.partial(_normalize, weight, epsilon)

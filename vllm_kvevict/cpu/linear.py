@@ -43,11 +43,15 @@ def _multiply_panels(x: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None
 
 
 def by_panels(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    rows = np.ascontiguousarray(x.float().numpy()).reshape(-1, x.shape[-1])
+    if x.dtype != torch.float32:
+        return by_panels(layer, x.float(), bias).to(x.dtype)
+    given = np.ascontiguousarray(x.numpy())  # numpy's calls cost a fraction of torch's
+    rows = given.reshape(-1, given.shape[-1])
     out = np.empty((len(rows), len(layer.panels) * LANES), np.float32)
     _multiply_panels(rows, layer.panels, out)
-    result = torch.from_numpy(out[:, : layer.num_outputs].reshape(*x.shape[:-1], layer.num_outputs))
-    return (result if bias is None else result.add_(bias)).to(x.dtype).contiguous()
+    out = np.ascontiguousarray(out[:, : layer.num_outputs])
+    result = torch.from_numpy(out.reshape(*given.shape[:-1], layer.num_outputs))
+    return result if bias is None else result.add_(bias)
 
 
 def _by_onednn(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -40,7 +40,7 @@ class QueryStore:
 
     def read(self, layers: slice, rows: Tensor) -> Tensor:
         """`[requests, layers, heads, queries, head_size]` for rows `[requests, queries]`."""
-        queries = self.data[layers][:, rows]
+        queries = self.data[layers].index_select(1, rows.flatten()).unflatten(1, rows.shape)
         if rows.numel():
             torch._assert_async(
                 (queries[..., 0, 0] != self._unwritten).all(),
