@@ -1,5 +1,6 @@
 """In-process engines for the benchmarks, and requests that can be timed step by step."""
 
+import functools
 import os
 import random
 import time
@@ -14,6 +15,7 @@ WORKLOADS = {
 }
 
 
+@functools.cache  # an engine that is collected takes the process group of the others with it
 def engine(pool: int, plugin: bool = True, **options: Any) -> Any:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"

@@ -20,7 +20,6 @@ STAGGER = INTERVAL // BATCH
 """Steps between arrivals. Each cut then falls in a step of its own, which is the dearest case."""
 
 
-@functools.cache
 def roomy(plugin: bool) -> Any:
     return engine(32768, plugin)
 
