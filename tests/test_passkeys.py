@@ -1,6 +1,5 @@
 """A trained model finds a key in 1,024 tokens from a cache of 128, through the server."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,7 +16,7 @@ pytestmark = pytest.mark.slow
 def recovered():
     """The share of the keys that the full cache finds which these fields find too."""
     keys = passkeys(transformers.AutoTokenizer.from_pretrained(MODEL), 20, seed=1)
-    with processes.server(MODEL, pool=32768, env=os.environ | {"OMP_NUM_THREADS": ""}) as client:
+    with processes.server(MODEL, pool=32768) as client:
 
         def finds(key, fields):
             body = {"prompt": key.prompt, "temperature": 0, "max_tokens": 8, "vllm_xargs": fields}
@@ -26,7 +25,8 @@ def recovered():
         def share(fields):
             with ThreadPoolExecutor(len(keys)) as pool:
                 found = pool.map(lambda key: finds(key, {"kv_capacity": 128} | fields(key)), easy)
-            return sum(found) / len(easy)
+            print(f"{(count := sum(found))} of {len(easy)} with {fields(easy[0])}")
+            return count / len(easy)
 
         easy = [key for key in keys if finds(key, {})]
         assert len(easy) >= 18
