@@ -72,7 +72,7 @@ def depth_by_length(records: Sequence[Json], arms: Sequence[Arm]) -> str | None:
     arms = arms[:MAX_MAPS]
     across = min(len(arms), 4)
     down = math.ceil(len(arms) / across)
-    figure = Figure((2.6 * across, (0.9 + 0.28 * len(depths)) * down), layout="constrained")
+    figure = Figure((2.6 * across, (1.1 + 0.28 * len(depths)) * down), layout="constrained")
     for index, arm in enumerate(arms, 1):
         axes = figure.add_subplot(down, across, index)
         grid = [[statistics.fmean(cells[arm, d, n] or [math.nan]) for n in lengths] for d in depths]
@@ -88,7 +88,7 @@ def depth_by_length(records: Sequence[Json], arms: Sequence[Arm]) -> str | None:
         axes.set_yticks([y + 0.5 for y in range(len(depths))], (f"{d:.0%}" for d in depths))
         axes.invert_yaxis()
         axes.set(xlabel="length", ylabel="depth")
-        axes.set_title(str(arm), fontsize=9)
+        axes.set_title(str(arm).replace(", ", "\n", 1), fontsize=9)
     return _svg(figure)
 
 
