@@ -1,4 +1,4 @@
-"""vLLM's GPU model runner and attention backends, under Triton's interpreter."""
+"""vLLM's GPU worker, attention backends and graphs, on the simulated GPU."""
 
 import sys
 
@@ -6,12 +6,20 @@ import pytest
 
 from tests.support import processes
 
+slow = pytest.mark.slow
 
-@pytest.mark.parametrize("backend", ["FLASH_ATTN", "TRITON_ATTN"])
-def test_a_mixed_batch_matches_the_masked_reference(tiny, tmp_path, backend):
-    plugin = "simgpu = tests.support.simgpu:register"
-    env = processes.with_entry_point(tmp_path, "vllm.platform_plugins", plugin)
-    env |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    module = "tests.support.simgpu.parity"
-    done = processes.run(sys.executable, "-m", module, tiny("qwen2"), backend, env=env)
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "defaults",
+        "composite",
+        "triton",
+        pytest.param("flashinfer", marks=slow),
+        pytest.param("fixed-pool", marks=slow),
+    ],
+)
+def test_a_mixed_batch_matches_the_masked_reference(tmp_path, scenario):
+    command = [sys.executable, "-m", "tests.support.simgpu.parity", scenario, tmp_path]
+    done = processes.run(*command, env=processes.simulated_gpu(tmp_path))
     assert "requests matched" in done.stdout

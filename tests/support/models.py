@@ -27,6 +27,8 @@ COMMON = {
     "eos_token_id": 1,
     "pad_token_id": None,
 }
+GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 40}
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
 ARCHITECTURES = {
     "llama": ("llama", {"num_hidden_layers": 3}),
     "qwen2": ("qwen2", {}),
@@ -34,15 +36,11 @@ ARCHITECTURES = {
     "mistral": ("mistral", {"sliding_window": None}),
     "mistral-window": ("mistral", {"sliding_window": 512}),
     "phi3": ("phi3", {}),
-    "gemma3": (
+    "gemma3": ("gemma3_text", GEMMA | {"num_hidden_layers": 4, "layer_types": [LOCAL, GLOBAL] * 2}),
+    # vLLM's cache groups are as large as the rarer kind of layer, so the full layers make two.
+    "gemma3-two-groups": (
         "gemma3_text",
-        {
-            "head_dim": 16,
-            "query_pre_attn_scalar": 16,
-            "sliding_window": 40,
-            "num_hidden_layers": 4,
-            "layer_types": ["sliding_attention", "full_attention"] * 2,
-        },
+        GEMMA | {"num_hidden_layers": 3, "layer_types": [GLOBAL, LOCAL, GLOBAL]},
     ),
 }
 

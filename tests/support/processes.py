@@ -26,6 +26,20 @@ def with_entry_point(folder, group, line):
     return os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}
 
 
+def simulated_gpu(folder, free_mib=1536):
+    """An environment in which vLLM finds `tests.support.simgpu` as its device."""
+    env = with_entry_point(folder, "vllm.platform_plugins", "gpu = tests.support.simgpu:register")
+    del env["TORCHDYNAMO_DISABLE"]
+    return env | {
+        "TRITON_INTERPRET": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+        "SIMGPU_FREE_MIB": str(free_mib),
+        "VLLM_CACHE_ROOT": str(folder / "vllm"),
+        "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    }
+
+
 def run(*command, check=True, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=580, **options)
     assert not check or done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]

@@ -1,4 +1,8 @@
-"""Runs vLLM's unmodified GPU model runner on CPU tensors, under Triton's interpreter."""
+"""Runs vLLM's unmodified GPU worker on CPU tensors, with the defaults that it has on CUDA.
+
+Triton's interpreter runs the kernels. `graphs`, `memory` and `backends` stand in for what only CUDA
+has. Streams and timing are not modelled.
+"""
 
 
 def register():

@@ -1,35 +1,90 @@
-"""Run by `test_gpu_runner`, in a process that has the simulated platform."""
+"""`python -m tests.support.simgpu.parity SCENARIO FOLDER`, where the platform is the simulated one.
 
+A mixed batch must match the masked reference, on the paths that the scenario names.
+"""
+
+import collections
 import sys
+from pathlib import Path
 
-from tests.support import engines, reference
+from tests.support import engines, models, reference
 from tests.support.models import tokens
 from vllm_kvevict import policies
 
+FEW = ("snapkv", "h2o", "adakv")
+UNCOMPILED = {"mode": 0, "use_breakable_cudagraph": True}
+"""Piecewise graphs without a compiler, as vLLM makes them for Qwen3.5. Starts much sooner."""
+SCENARIOS = {
+    "defaults": {"architecture": "gemma3-two-groups", "compilation": {}},
+    "composite": {"attention_backend": "TRITON_FLASH_ATTN"},
+    "triton": {"attention_backend": "TRITON_ATTN", "names": ["snapkv"]},
+    # Pages hold 64 tokens, so each block is two.
+    "flashinfer": {"attention_backend": "FLASHINFER", "block_size": 128, "names": FEW},
+    "fixed-pool": {
+        "num_gpu_blocks_override": 129,
+        "compilation": {"mode": 0, "cudagraph_mode": "FULL"},
+        "names": FEW,
+    },
+}
 
-def main(model, backend):
-    thorough = backend == "FLASH_ATTN"  # interpreting the Triton attention kernel is slow
-    names = policies.registry() if thorough else ("snapkv", "streaming", "random", "adakv")
+
+def mixed_batch(names):
     fields = {"kv_interval": 4, "kv_window": 6, "kv_pool": 3}
-    cases = [(tokens(20), None)] + [
+    chunked = {"kv_capacity": 24, "kv_prefill": "chunked", "kv_chunk": 32}
+    cases = [(tokens(20), None), (tokens(110), fields | chunked)]
+    cases += [
         (tokens(50 + i), fields | {"kv_policy": name, "kv_capacity": 20 + 2 * i})
         for i, name in enumerate(names)
     ]
-    if thorough:
-        cases.append(
-            (tokens(150), fields | {"kv_capacity": 24, "kv_prefill": "chunked", "kv_chunk": 32})
-        )
-        cases.append((tokens(50), fields | {"kv_capacity": 30}))  # shares a prefix with another
-    options = {"attention_backend": backend, "max_num_seqs": 16, "max_num_batched_tokens": 256}
-    with engines.offline(model, 2048, {"uneven": True}, max_model_len=256, **options) as llm:
-        evictor = engines.evictor(llm)
+    return [*cases, (tokens(50), fields | {"kv_capacity": 30})]  # shares a prefix with another
+
+
+def count_steps(runner):
+    """By graph mode, and whether the batch was padded."""
+    counts, dispatch = collections.Counter(), runner.cudagraph_manager.dispatch
+
+    def counting(num_reqs, num_tokens, *args, **kwargs):
+        chosen = dispatch(num_reqs, num_tokens, *args, **kwargs)
+        counts[chosen.cg_mode.name, chosen.num_tokens > num_tokens] += 1
+        return chosen
+
+    runner.cudagraph_manager.dispatch = counting
+    return counts
+
+
+def run(folder, architecture="qwen2", names=None, compilation=UNCOMPILED, **options):
+    model = models.save(architecture, Path(folder, architecture))
+    cases = mixed_batch(names or policies.registry())
+    defaults = {
+        "max_model_len": 256,
+        "max_num_seqs": 16,
+        "max_num_batched_tokens": 128,
+        "num_gpu_blocks_override": None,
+        "compilation_config": compilation | {"cudagraph_capture_sizes": [4, 16, 128]},
+    }
+    with engines.offline(model, kvevict={"uneven": True}, **defaults | options) as llm:
+        from tests.support.simgpu.graphs import Graph
+
+        evictor, config = engines.evictor(llm), llm.llm_engine.vllm_config
+        steps, Graph.replays = count_steps(evictor.runner), 0
+        # Answers of different lengths, so that batches shrink and leave stale rows behind.
+        params = [engines.params(fields, 8 + i // 2) for i, (_, fields) in enumerate(cases)]
+        results = llm.generate([{"prompt_token_ids": p} for p, _ in cases], params, use_tqdm=False)
+        reference.check(model, cases, results)
+        assert engines.blocks_in_use(llm) == 0
+
         assert type(evictor.runner).__name__ == "GPUModelRunner"
         assert type(evictor.cache).__name__ == "TritonCache"
-        assert {layer.attn_backend.get_name() for layer in evictor.layers.values()} == {backend}
-        reference.check(model, cases, engines.generate(llm, cases, max_tokens=14))
-        assert engines.blocks_in_use(llm) == 0
+        backends = {layer.attn_backend.get_name() for layer in evictor.layers.values()}
+        assert backends == {options.get("attention_backend", "FLASH_ATTN")}
+        assert len(evictor.group_ids) == (2 if "two-groups" in architecture else 1)
+        assert config.scheduler_config.async_scheduling
+        assert results[-1].num_cached_tokens or "block_size" in options
+        assert Graph.replays and steps["FULL", True], steps
+        if "num_gpu_blocks_override" not in options:
+            assert evictor.runner.extensible_kv_cache and steps["PIECEWISE", True], steps
     print(f"{len(cases)} requests matched")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run(sys.argv[2], **SCENARIOS[sys.argv[1]])
