@@ -1,6 +1,7 @@
 """A worker's side of eviction: steers attention to the kept entries, then runs the step's tasks."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from vllm_kvevict.engine.config import server_settings
 from vllm_kvevict.engine.hooks import around
 from vllm_kvevict.engine.layers import output_metric, shape_of
 from vllm_kvevict.engine.messages import SPILL_ROWS, Step, Task
+from vllm_kvevict.engine.proof import prove_lengths
 from vllm_kvevict.engine.stopwatch import Stopwatch
 from vllm_kvevict.kernels.paged import PagedCache, open_cache, tile_size
 from vllm_kvevict.kernels.queries import QueryStore
@@ -63,6 +65,7 @@ class Evictor:
 
         self.step, self.added = Step(), list[str]()
         self.hidden_on_host: Tensor | None = None
+        self._shortened: set[object] = set()
         self.recording = self.attending = self.prepared = False
 
     def scratch_bytes(self) -> int:
@@ -109,7 +112,14 @@ class Evictor:
         )
         self.tables: dict[Any, Tensor] = {}
         for group in groups:
-            around(group.get_metadata_builder(), "build")(self._build_for(group))
+            self._shorten(group)
+            prove_lengths(
+                group,
+                self.runner.block_tables.get_dummy_block_tables(1)[group.kv_cache_group_id],
+                self._hiding,
+                graphs=compilation.cudagraph_mode.has_full_cudagraphs(),
+                composite=len(self.layers[group.layer_names[0]].impl.get_impl_variants()) > 1,
+            )
         for index, (name, layer) in enumerate(self.layers.items()):
             around(layer.impl, "forward")(self._forward_for(index, by_layer[name]))
         around(self.runner, "prepare_attn")(self._prepare)
@@ -137,18 +147,15 @@ class Evictor:
 
         return forward
 
-    def _build_for(self, group: Any) -> Callable[..., Any]:
-        # The runner's own lengths stay logical, as its sampler reads them.
-        lengths = torch.zeros_like(self.hidden)
+    def _shorten(self, group: Any) -> None:
+        """Show a group's builder physical lengths. The runner's stay logical, for its sampler."""
+        builder, lengths = group.get_metadata_builder(), torch.zeros_like(self.hidden)
 
-        def build(
-            original: Callable[..., Any],
-            common_prefix_len: int,
-            common_attn_metadata: Any,
-            *args: Any,
-            **kwargs: Any,
-        ) -> Any:
-            common, count = common_attn_metadata, len(common_attn_metadata.seq_lens)
+        def physical(common: Any) -> Any:
+            if common.seq_lens.data_ptr() == lengths.data_ptr():  # a capture that calls `build`
+                return common
+            count = len(common.seq_lens)
+            self._shortened.add(group)
             self.tables[group] = common.block_table_tensor
             torch.sub(common.seq_lens, self.hidden[:count], out=lengths[:count])
             common = common.replace(seq_lens=lengths[:count], _num_computed_tokens_cache=None)
@@ -156,9 +163,34 @@ class Evictor:
                 common.seq_lens_cpu_upper_bound = on_host = common.seq_lens_cpu_upper_bound.clone()
                 on_host[: len(hidden)] -= hidden
                 common.max_seq_len = int(on_host.max())
-            return original(common_prefix_len, common, *args, **kwargs)
+            return common
 
-        return build
+        @around(builder, "build")
+        def _(
+            build: Any, common_prefix_len: int, common_attn_metadata: Any, *a: Any, **k: Any
+        ) -> Any:
+            return build(common_prefix_len, physical(common_attn_metadata), *a, **k)
+
+        # A composite backend captures without its `build`.
+        @around(builder, "build_for_cudagraph_capture")
+        def _(build: Any, common_attn_metadata: Any) -> Any:
+            return build(physical(common_attn_metadata))
+
+    def _hide(self, hidden: np.ndarray) -> None:
+        self._shortened.clear()
+        self.hidden_on_host = torch.from_numpy(hidden.astype(np.int32))
+        self.hidden[: len(hidden)] = self._upload(hidden)
+
+    def _reveal(self) -> None:
+        if self.hidden_on_host is not None:
+            self.hidden.zero_()
+        self.hidden_on_host = None
+
+    @contextlib.contextmanager
+    def _hiding(self, hidden: np.ndarray) -> Iterator[None]:
+        self._hide(hidden)
+        yield
+        self._reveal()
 
     def begin(self, output: Any) -> None:
         """Before the runner sees the step."""
@@ -226,8 +258,7 @@ class Evictor:
             )
             hidden = np.where(self.uneven_capacity[requests], starts, hidden)  # leave it no work
         if hidden.any():
-            self.hidden_on_host = torch.from_numpy(hidden.astype(np.int32))
-            self.hidden[: len(hidden)] = self._upload(hidden)
+            self._hide(hidden)
             rows, blocks, offsets = self._upload(np.stack([row, *np.divmod(slot, self.block_size)]))
             for group in self.group_ids:
                 found = tables[group][rows, blocks]
@@ -241,6 +272,8 @@ class Evictor:
 
     def finish(self) -> None:
         """After the forward pass, outside any graph."""
+        if self.hidden_on_host is not None and self._shortened != self.tables.keys():
+            raise RuntimeError("KV eviction: the runner bypassed an attention builder")
         if self.step.tasks:
             if not self.prepared:
                 raise RuntimeError("KV eviction: the runner bypassed prepare_attn")
@@ -255,9 +288,7 @@ class Evictor:
             self.queries.reset()
         if self.uneven and self.attending:
             self.uneven.tokens.zero_()
-        if self.hidden_on_host is not None:
-            self.hidden.zero_()
-        self.hidden_on_host = None
+        self._reveal()
         self.recording = self.attending = self.prepared = False
 
     def _spill_rows(self, task: Task) -> range:

@@ -45,12 +45,13 @@ def evicting_layers(config: VllmConfig) -> dict[str, Attention]:
 
 
 def _check(layer: Attention) -> None:
+    variants = layer.impl.get_impl_variants()  # a composite backend shows neither setting itself
     for used, feature in (
         (
-            getattr(layer.impl, "alibi_slopes", None) is not None,
+            any(getattr(impl, "alibi_slopes", None) is not None for impl in variants),
             "ALiBi: it reads slots as positions",
         ),
-        (getattr(layer.impl, "logits_soft_cap", None), "soft-capped attention"),
+        (any(getattr(impl, "logits_soft_cap", None) for impl in variants), "soft-capped attention"),
         (layer.has_sink, "learned attention sinks"),
         (layer.head_size != layer.head_size_v, "keys and values of different sizes"),
         (layer.attn_backend.forward_includes_kv_cache_update, layer.attn_backend.get_name()),

@@ -4,6 +4,7 @@ A mixed batch must match the masked reference, on the paths that the scenario na
 """
 
 import collections
+import os
 import sys
 from pathlib import Path
 
@@ -12,19 +13,13 @@ from tests.support.models import tokens
 from vllm_kvevict import policies
 
 FEW = ("snapkv", "h2o", "adakv")
-UNCOMPILED = {"mode": 0, "use_breakable_cudagraph": True}
-"""Piecewise graphs without a compiler, as vLLM makes them for Qwen3.5. Starts much sooner."""
 SCENARIOS = {
-    "defaults": {"architecture": "gemma3-two-groups", "compilation": {}},
+    "defaults": {"architecture": "gemma3-two-groups", "compiled": True},
     "composite": {"attention_backend": "TRITON_FLASH_ATTN"},
     "triton": {"attention_backend": "TRITON_ATTN", "names": ["snapkv"]},
     # Pages hold 64 tokens, so each block is two.
     "flashinfer": {"attention_backend": "FLASHINFER", "block_size": 128, "names": FEW},
-    "fixed-pool": {
-        "num_gpu_blocks_override": 129,
-        "compilation": {"mode": 0, "cudagraph_mode": "FULL"},
-        "names": FEW,
-    },
+    "fixed-pool": {"num_gpu_blocks_override": 129, "graphs": "FULL", "names": FEW},
 }
 
 
@@ -52,7 +47,10 @@ def count_steps(runner):
     return counts
 
 
-def run(folder, architecture="qwen2", names=None, compilation=UNCOMPILED, **options):
+def run(folder, architecture="qwen2", names=None, compiled=False, graphs=None, **options):
+    # Piecewise graphs without a compiler, as vLLM makes them for Qwen3.5, start much sooner.
+    os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "0" if compiled else "1"
+    sizes = {"decode_cudagraph_capture_sizes": [4, 16], "prefill_cudagraph_capture_token_sizes": [128]}
     model = models.save(architecture, Path(folder, architecture))
     cases = mixed_batch(names or policies.registry())
     defaults = {
@@ -60,7 +58,7 @@ def run(folder, architecture="qwen2", names=None, compilation=UNCOMPILED, **opti
         "max_num_seqs": 16,
         "max_num_batched_tokens": 128,
         "num_gpu_blocks_override": None,
-        "compilation_config": compilation | {"cudagraph_capture_sizes": [4, 16, 128]},
+        "compilation_config": sizes | ({"cudagraph_mode": graphs} if graphs else {}),
     }
     with engines.offline(model, kvevict={"uneven": True}, **defaults | options) as llm:
         from tests.support.simgpu.graphs import Graph
