@@ -9,7 +9,8 @@ from tests.support.models import tokens
 
 
 @pytest.mark.parametrize(
-    "architecture", ["qwen2", "qwen3", "mistral", "mistral-window", "phi3", "gemma3"]
+    "architecture",
+    ["qwen2", "qwen3", "mistral", "mistral-window", "phi3", "gemma3", "gemma3-two-groups"],
 )
 def test_architecture_matches_the_masked_reference(tiny, architecture):
     fields = {"kv_capacity": 48, "kv_window": 8, "kv_pool": 5}

@@ -1,6 +1,7 @@
 """A worker's side of eviction: steers attention to the kept entries, then runs the step's tasks."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -111,6 +112,7 @@ class Evictor:
             CUDAGraphMode.NONE,
         )
         self.tables: dict[Any, Tensor] = {}
+        self._joined: Tensor | None = None
         for group in groups:
             self._shorten(group)
             prove_lengths(
@@ -120,6 +122,13 @@ class Evictor:
                 graphs=compilation.cudagraph_mode.has_full_cudagraphs(),
                 composite=len(self.layers[group.layer_names[0]].impl.get_impl_variants()) > 1,
             )
+        if self.uneven and len(groups) > 1:
+            widths = [self.tables[group].shape[1] for group in groups]
+            self._columns = dict(zip(groups, itertools.accumulate([0, *widths]), strict=False))
+            self.uneven.columns = self._upload(
+                np.array([self._columns[by_layer[name]] for name in self.layers])
+            )
+            self._joined = self.tables[groups[0]].new_zeros(len(self.evicted), sum(widths))
         for index, (name, layer) in enumerate(self.layers.items()):
             around(layer.impl, "forward")(self._forward_for(index, by_layer[name]))
         around(self.runner, "prepare_attn")(self._prepare)
@@ -141,8 +150,8 @@ class Evictor:
                 self.queries.record(index, query)
             result = attend(layer, query, key, value, kv_cache, attn_metadata, output, **kwargs)
             if self.uneven and attn_metadata is not None and (self.attending or self.captured):
-                table, scale = self.tables[group], layer.impl.scale
-                self.uneven.attend(self.cache, index, table, query, scale, output)
+                table = self.tables[group] if self._joined is None else self._joined
+                self.uneven.attend(self.cache, index, table, query, layer.impl.scale, output)
             return result
 
         return forward
@@ -156,7 +165,11 @@ class Evictor:
                 return common
             count = len(common.seq_lens)
             self._shortened.add(group)
-            self.tables[group] = common.block_table_tensor
+            self.tables[group] = table = common.block_table_tensor
+            if self._joined is not None and self.attending:
+                self._joined[: len(table)].narrow(1, self._columns[group], table.shape[1]).copy_(
+                    table
+                )
             torch.sub(common.seq_lens, self.hidden[:count], out=lengths[:count])
             common = common.replace(seq_lens=lengths[:count], _num_computed_tokens_cache=None)
             if (hidden := self.hidden_on_host) is not None:

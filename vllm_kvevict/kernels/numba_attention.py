@@ -137,6 +137,7 @@ def uneven_attention(group: int, size: int, page_size: int) -> Callable[..., Arr
         capacities: Array,  # [tokens]
         added: Array,  # [tokens]: entries added since the cut, the token's own included
         scale: float,
+        columns: Array | None = None,  # `UnevenAttention.columns`
     ) -> Array:
         heads = query.shape[1]
         lengths = extents[:, :, 1].copy().ravel() + np.repeat(added, heads)
@@ -152,7 +153,8 @@ def uneven_attention(group: int, size: int, page_size: int) -> Callable[..., Arr
                     host, slot = divmod(start + first + i, capacity)
                 else:
                     host, slot = layer * heads + head, capacity + first + i - count
-                page = np.int64(tables[token, slot // page_size])
+                column = 0 if columns is None else columns[host // heads]
+                page = np.int64(tables[token, column + slot // page_size])
                 rows[i] = origins[host] + page * strides[0] + slot % page_size * strides[1]
             _attend(query[token, head], data, rows, scale, group, size, parts[p])
         out = np.empty(query.shape, np.float32)

@@ -15,6 +15,7 @@ def uneven_attention(
     page_stride, slot_stride,
     UNIT: tl.constexpr, PAGE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
     SIZE: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr,
+    columns=None,
 ):  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     added = tl.load(tokens + 3 * tokens_stride + token)
@@ -39,7 +40,10 @@ def uneven_attention(
         real = i < count + added
         host = tl.where(i < count, (start + i) // capacity, own)
         slot = tl.where(i < count, (start + i) % capacity, capacity + i - count)
-        page = tl.load(table + slot // PAGE, real, 0).to(tl.int64)
+        column = slot // PAGE
+        if columns is not None:
+            column += tl.load(columns + host // HEADS, real, 0)
+        page = tl.load(table + column, real, 0).to(tl.int64)
         row = tl.load(origins + host, real, 0) + page * page_stride + slot % PAGE * slot_stride
         entry, inside = data + row[:, None] * UNIT + d, real[:, None] & (d < SIZE)
         logits = tl.dot(q, tl.trans(tl.load(entry, inside, 0)), input_precision="ieee") * scale
@@ -64,6 +68,7 @@ def attend(
     query: Tensor,
     scale: float,
     out: Tensor,
+    columns: Tensor | None = None,
 ) -> None:
     group = query.shape[1] // cache.kv_heads
     uneven_attention[len(query), cache.kv_heads](
@@ -72,5 +77,5 @@ def attend(
         cache.page_stride, cache.slot_stride,
         UNIT=cache.unit, PAGE=cache.page_size, HEADS=cache.kv_heads, GROUP=group,
         SIZE=cache.head_size, BLOCK_G=max(triton.next_power_of_2(group), 16),
-        BLOCK_D=max(triton.next_power_of_2(cache.head_size), 16), BLOCK_N=32,
+        BLOCK_D=max(triton.next_power_of_2(cache.head_size), 16), BLOCK_N=32, columns=columns,
     )  # fmt: skip

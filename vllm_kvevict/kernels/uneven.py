@@ -23,6 +23,9 @@ class UnevenAttention:
         self.tokens = torch.zeros(4, max_tokens, dtype=torch.int64, device=device)
         """For each token of the step: its request, its row in the page table, the request's
         capacity, and how many entries were added since the cut. That is 0 for other tokens."""
+        self.columns: Tensor | None = None
+        """`[layers]`: where each layer's pages begin in a row of the table, if layers differ.
+        An extent may lie in another layer's slots, and so in another cache group's pages."""
 
     def assign(self, request: int, positions: Tensor) -> None:
         counts = (positions >= 0).sum(-1)
@@ -38,7 +41,9 @@ class UnevenAttention:
         """
         from vllm_kvevict.kernels import triton_uneven
 
-        triton_uneven.attend(cache, layer, table, self.extents, self.tokens, query, scale, out)
+        triton_uneven.attend(
+            cache, layer, table, self.extents, self.tokens, query, scale, out, self.columns
+        )
 
 
 class CpuUnevenAttention(UnevenAttention):
@@ -63,5 +68,6 @@ class CpuUnevenAttention(UnevenAttention):
             capacities,
             added,
             scale,
+            None if self.columns is None else self.columns.numpy(),
         )
         out[torch.from_numpy(chosen)] = torch.from_numpy(result).flatten(1, 2).to(out.dtype)

@@ -50,7 +50,10 @@ def count_steps(runner):
 def run(folder, architecture="qwen2", names=None, compiled=False, graphs=None, **options):
     # Piecewise graphs without a compiler, as vLLM makes them for Qwen3.5, start much sooner.
     os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "0" if compiled else "1"
-    sizes = {"decode_cudagraph_capture_sizes": [4, 16], "prefill_cudagraph_capture_token_sizes": [128]}
+    sizes = {
+        "decode_cudagraph_capture_request_sizes": [4, 16],
+        "prefill_cudagraph_capture_token_sizes": [128],
+    }
     model = models.save(architecture, Path(folder, architecture))
     cases = mixed_batch(names or policies.registry())
     defaults = {

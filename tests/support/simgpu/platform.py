@@ -15,7 +15,9 @@ class SimulatedGpu(PortableCpuPlatform):
         cache = vllm_config.cache_config
         if not cache._extensible_kv_cache_resolved:  # vLLM grants it to CUDA and ROCm alone
             sized = cache.num_gpu_blocks_override or cache.kv_cache_memory_bytes
-            cache.enable_extensible_kv_cache = cache.enable_extensible_kv_cache is None and not sized
+            cache.enable_extensible_kv_cache = (
+                cache.enable_extensible_kv_cache is None and not sized
+            )
             cache._extensible_kv_cache_resolved = True
 
     @classmethod
