@@ -19,12 +19,15 @@ TOLERANCE = 0.02
 def disagreement(fast: type[PagedCache], like: PagedCache, group: int) -> float:
     """The largest relative error on a small random pool. Running it also compiles the kernels."""
     device, generator = like.device, torch.Generator().manual_seed(0)
-    pool = torch.randn(2 * ENTRIES, 1, 1, like.width, generator=generator).to(like.data)
+    flat = torch.randn(like.unit + 2 * ENTRIES * like.width, generator=generator).to(like.data)
     queries = torch.randn(1, group, QUERIES, like.head_size, generator=generator).to(device)
-    rows, others = torch.randperm(2 * ENTRIES, generator=generator).to(device).view(2, 1, -1)
+    places = torch.randperm(2 * ENTRIES, generator=generator).to(device).view(2, 1, -1)
+    rows, others = 1 + places * (like.width // like.unit)
     absent = torch.arange(ENTRIES, device=device)[None] < 3
     results = []
-    for cache in (PagedCache([pool.clone()]), fast([pool.clone()])):
+    for kind in (PagedCache, fast):
+        # The offset gives this pool the real one's unit, for which the kernels are specialized.
+        cache = kind([flat.clone()[like.unit :].view(-1, 1, 1, like.width)])
         sums = cache.attention_sum(queries / like.head_size**0.5, rows, absent)
         cache.move(rows, torch.where(absent, rows, others), disjoint=True)
         results.append((sums, cache.data))
