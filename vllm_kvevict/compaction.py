@@ -17,8 +17,8 @@ BLIND_POLICY = "keydiff"
 """Scores the early chunks of a prompt whose end cannot be used as a probe. It needs no query."""
 BYTES_PER_ENTRY = 96
 """Scratch for an entry's positions, rows, scores and sort indices, with their copies."""
-STATE_BYTES_PER_ENTRY = 20
-"""What `Held` keeps for an entry."""
+STATE_BYTES_PER_ENTRY = 16
+"""What `Held` keeps for an entry: an int32 position, an int64 row and a float32 of memory."""
 
 Pages = Sequence[Sequence[int]]
 """A request's page table in each KV cache group."""
@@ -110,15 +110,26 @@ class Compactor:
         for job in jobs:
             alike[job.shape()].append(job)
         for group in alike.values():
-            per_layer = group[0].num_entries * self.cache.kv_heads * self.cache.head_size
-            size = max(self.cache.tile_size // per_layer, 1)
+            size = max(self.cache.tile_size // self._floats_to_score(group[0]), 1)
             size = 1 if group[0].uneven else size
             for first in range(0, len(group), size):
                 _Batch(self, group[first : first + size]).run()
 
+    def _floats_to_score(self, job: Job) -> int:
+        """The size of one layer's keys, or of its queries if those are more."""
+        queries = job.query_rows and len(job.query_rows) * self.output_metric.shape[2]
+        return max(job.num_entries, queries or 0) * self.cache.kv_heads * self.cache.head_size
+
 
 def _stack(tensors: Sequence[Tensor | None]) -> Tensor | None:
-    return None if tensors[0] is None else torch.stack([t for t in tensors if t is not None])
+    if not (present := [tensor for tensor in tensors if tensor is not None]):
+        return None
+    return torch.stack(present) if len(present) > 1 else present[0][None]
+
+
+def _unstack(batch: Tensor) -> list[Tensor]:
+    """Copies, so that a finished request's state does not live on in another's batch."""
+    return [each.clone() if len(batch) > 1 else each for each in batch]
 
 
 class _Batch:
@@ -127,6 +138,7 @@ class _Batch:
     def __init__(self, owner: Compactor, jobs: Sequence[Job]) -> None:
         self.owner, self.cache, self.jobs, self.job = owner, owner.cache, jobs, jobs[0]
         self.capacity = self.job.held.plan.kept(self.job.cut)
+        self.scored = owner._floats_to_score(self.job)
         self.tables = owner.tables([job.pages for job in jobs])
         self.targets = None
         if self.job.targets is not None:
@@ -146,25 +158,30 @@ class _Batch:
     def run(self) -> None:
         job, every_layer = self.job, slice(0, len(self.owner.layer_groups))
         if job.held.plan.history_from is not None and job.query_rows:
-            tiles = self._tiles(every_layer, self.cache.head_size)
+            tiles = self._tiles(every_layer, self.scored)
             self.memory = torch.cat([job.policy.accumulate(self._entries(t)) for t in tiles], 1)
-            for each, memory in zip(self.jobs, self.memory, strict=True):
-                each.held.memory = memory.clone()
+            for each, memory in zip(self.jobs, _unstack(self.memory), strict=True):
+                each.held.memory = memory
         if not job.cut:
             return
-        spans = [every_layer] if job.uneven else self._tiles(every_layer, 4)
-        positions, rows, memory = zip(*map(self._cut, spans), strict=True)
-        for i, each in enumerate(self.jobs):
-            # Copies, so that a finished request's state does not live on in another's batch.
+        ranked = 4 * job.num_entries * self.cache.kv_heads  # in floats, with its int64 order
+        kept: dict[str, Tensor] = {}
+        for layers in [every_layer] if job.uneven else self._tiles(every_layer, ranked):
+            for name, part in self._cut(layers).items():
+                if layers == every_layer:
+                    kept[name] = part
+                    continue
+                if name not in kept:
+                    kept[name] = part.new_empty(len(part), every_layer.stop, *part.shape[2:])
+                kept[name][:, layers] = part
+        for name, batch in kept.items():
+            for each, own in zip(self.jobs, _unstack(batch), strict=True):
+                setattr(each.held, name, own)
+        for each in self.jobs:
             each.held.cut = each.cut
-            each.held.positions = torch.cat([part[i] for part in positions])
-            each.held.rows = torch.cat([part[i] for part in rows])
-            if memory[0] is not None:
-                each.held.memory = torch.cat([part[i] for part in memory])
 
-    def _tiles(self, layers: slice, floats_per_entry: int) -> Iterator[slice]:
-        per_layer = len(self.jobs) * self.cache.kv_heads * self.job.num_entries * floats_per_entry
-        step = max(self.cache.tile_size // per_layer, 1)
+    def _tiles(self, layers: slice, floats_per_layer: int) -> Iterator[slice]:
+        step = max(self.cache.tile_size // (len(self.jobs) * floats_per_layer), 1)
         for first in range(layers.start, layers.stop, step):
             yield slice(first, min(first + step, layers.stop))
 
@@ -204,7 +221,8 @@ class _Batch:
         for held in (job.held for job in self.jobs):
             if held.fixed is None:
                 spans = held.plan.protection.spans
-                fixed = torch.zeros(spans[-1][1] + 1 if spans else 1, dtype=torch.bool)
+                length = spans[-1][1] + 1 if spans else 1
+                fixed = torch.zeros(length, dtype=torch.bool, pin_memory=positions.is_cuda)
                 for start, end in spans:
                     fixed[start:end] = True
                 held.fixed = fixed.to(positions.device, non_blocking=True)
@@ -214,10 +232,10 @@ class _Batch:
         recent = positions >= (self.cuts - self.recent)[:, None, None, None]
         return in_span.view_as(positions) | recent
 
-    def _cut(self, layers: slice) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Keep the best entries of these layers; return their positions, rows and memory."""
+    def _cut(self, layers: slice) -> dict[str, Tensor]:
+        """Keep the best entries of these layers, and return what `Held` notes of them."""
         job, capacity = self.job, self.capacity
-        tiles = map(self._entries, self._tiles(layers, self.cache.head_size))
+        tiles = map(self._entries, self._tiles(layers, self.scored))
         scores = torch.cat([job.policy.score(tile).expand_as(tile.rows) for tile in tiles], 1)
         positions, rows, memory = self._held(layers)
         absent = (positions < 0) | (positions >= self.cuts[:, None, None, None])  # padding, probe
@@ -242,7 +260,8 @@ class _Batch:
             else:
                 source, new_rows = new_rows, self.cache.rows(layers, tables, 0, capacity)
                 self.cache.move(source, new_rows)
-        return kept_positions, new_rows, None if memory is None else memory.gather(-1, keep)
+        kept = {"positions": kept_positions.int(), "rows": new_rows}
+        return kept if memory is None else kept | {"memory": memory.gather(-1, keep)}
 
     def _fill_holes(self, rows: Tensor, keep: Tensor, drop: Tensor, kept_rows: Tensor) -> None:
         """Move only the survivors beyond the capacity, into slots that evicted entries left.

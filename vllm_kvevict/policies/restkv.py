@@ -26,20 +26,22 @@ class ReSTKV(Policy):
         count, half = entries.num_queries, entries.num_queries // 2
         values, metric = entries.values, entries.output_metric
         # |W v|^2, one query head at a time: [..., group, tokens]
-        lengths = torch.stack([((values @ m) * values).sum(-1) for m in metric.unbind(2)], -2)
+        lengths = torch.stack([(values @ m).mul_(values).sum(-1) for m in metric.unbind(2)], -2)
         age = torch.arange(count - 1, -1, -1, device=values.device)
         decay = (1 - ALPHA) ** age * torch.where(age == count - 1, 1, ALPHA)
         change, centres = torch.zeros_like(lengths), []
         for first, weights in entries.attention():
             output = (weights.flatten(-3, -2) @ values).unflatten(-2, weights.shape[-3:-1])
             projected = output @ metric
-            cross = (projected.flatten(-3, -2) @ values.mT).view_as(weights)
-            squared = (projected * output).sum(-1, keepdim=True) + lengths[..., None, :] - 2 * cross
+            # In place from here on, as each of these is as large as the weights.
+            moved = (projected * output).sum(-1, keepdim=True) + lengths[..., None, :]
+            moved.sub_((projected.flatten(-3, -2) @ values.mT).view_as(weights), alpha=2)
             # Removing an entry of weight w moves the output by w / (1 - w) times its distance.
-            moved = squared.clamp_(min=0).sqrt_() * weights / (1 - weights).clamp_(min=1e-6)
+            moved.clamp_(min=0).sqrt_().mul_(weights).div_((1 - weights).clamp_(min=1e-6))
             change += decay[first : first + weights.shape[-2]] @ moved
             best = weights.topk(max(entries.capacity - count, 1), sorted=False).indices
             centres.append(best.float().mean(-1))
+            del output, projected, moved, best
         centre = torch.cat(centres, -1)  # [..., group, queries]
         drift = centre[..., : max(half, 1)].mean(-1) - centre[..., half:].mean(-1)
         older = change[..., :-count]
