@@ -10,14 +10,18 @@ from tests.support.models import tokens
 from vllm_kvevict import policies
 
 
-@pytest.fixture(scope="module", params=[True, False], ids=["async", "sync"])
+@pytest.fixture(scope="module", params=[True, False], ids=["async, three rings", "sync"])
 def llm(tiny, request):
     options = {"max_model_len": 8192, "max_num_batched_tokens": 100, "disable_log_stats": False}
-    with engines.offline(tiny(), 1024, async_scheduling=request.param, **options) as engine:
+    rings = {"rings": 3} if request.param else {}
+    with engines.offline(tiny(), 1024, rings, async_scheduling=request.param, **options) as engine:
         yield engine
 
 
-def test_32_preempted_requests_each_equal_their_solo_run(llm):
+def test_32_preempted_requests_each_equal_their_solo_run(llm, monkeypatch):
+    rings, answers = engines.scheduler(llm).rings, set()
+    lend = rings.lend
+    monkeypatch.setattr(rings, "lend", lambda *args: answers.add(ok := lend(*args)) or ok)
     names = itertools.cycle([*policies.registry(), "none"])
     cases = [
         (
@@ -34,7 +38,7 @@ def test_32_preempted_requests_each_equal_their_solo_run(llm):
     ]
     together = engines.generate(llm, cases, max_tokens=100)
     (preemptions,) = (m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
-    assert preemptions > 5
+    assert preemptions > 5 and (False in answers) == (rings.num_rings == 3)
     for case, result in zip(cases, together, strict=True):
         llm.reset_prefix_cache()
         assert engines.distance(result, *engines.generate(llm, [case], max_tokens=100)) < 1e-4, (

@@ -25,11 +25,12 @@ from vllm.v1.structured_output import StructuredOutputManager
 from tests.support.models import tokens
 from vllm_kvevict.engine.manager import EvictingManager
 from vllm_kvevict.engine.messages import SPILL_ROWS, Step, attach_plan
+from vllm_kvevict.engine.rings import WHOLE
 from vllm_kvevict.errors import SettingError
 from vllm_kvevict.planner import Limits, Prompt, plan_request
 from vllm_kvevict.settings import ServerSettings, read_request
 
-BLOCK, SAMPLED = 16, 7
+BLOCK, RING, SAMPLED = 16, 8, 7
 ATTENTION = AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=8, dtype=torch.float32)
 STATE = MambaSpec(block_size=BLOCK, shapes=((256,),), dtypes=(torch.float32,))
 OTHER_GROUPS = {
@@ -50,10 +51,10 @@ fields = st.just({}) | st.fixed_dictionaries(
 )
 
 
-def build(config, layout):
+def build(config, layout, blocks=17):
     layers = [EvictingManager.layer_config(ATTENTION), *OTHER_GROUPS[layout]]
     groups = [KVCacheGroup.from_layers({f"layer{i}": layer}) for i, layer in enumerate(layers)]
-    config.cache_config.num_gpu_blocks = blocks = 17 + sum(
+    config.cache_config.num_gpu_blocks = blocks = blocks + sum(
         group.max_allocated_blocks_per_request(config) + 2 for group in groups[1:]
     )
     cache = KVCacheConfig(blocks, [], groups, prefix_cache_retention_interval=0)
@@ -63,13 +64,14 @@ def build(config, layout):
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, config, layout, seen):
+    def __init__(self, config, layout, seen, blocks=17):
         super().__init__()
-        self.scheduler, self.seen, self.can_probe = build(config, layout), seen, layout != "qwen3.5"
+        self.scheduler = build(config, layout, blocks)
+        self.seen, self.can_probe = seen, layout != "qwen3.5"
         self.depth = 2 if config.scheduler_config.async_scheduling else 1
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self.requests, self.in_flight = [], collections.deque()
-        self.slots, self.running = {}, {}
+        self.slots, self.running, self.queries = {}, {}, {}
 
     @rule(
         fields=fields,
@@ -128,7 +130,7 @@ class Machine(RuleBasedStateMachine):
             request = self.requests[int(new.req_id)]
             if new.req_id in step.started or new.req_id not in self.scheduler.progress:
                 held = [self.label(request, p) for p in range(new.num_computed_tokens)]
-                self.running[new.req_id] = types.SimpleNamespace(held=held, cuts=0)
+                self.running[new.req_id] = types.SimpleNamespace(held=held, cuts=0, ring=None)
                 self.seen["hit"] += bool(held and request.plan)
             state = self.running[new.req_id]
             state.table, state.start = list(new.block_ids[0]), new.num_computed_tokens
@@ -141,6 +143,9 @@ class Machine(RuleBasedStateMachine):
                 blocks[0] if blocks else []
             )
             state.start = start
+        for name, ring in step.rings.items():
+            self.running[name].ring = ring
+        self.seen["waited for a ring"] += bool(self.scheduler.rings.refused)
         sampled = []
         for name, count in output.num_scheduled_tokens.items():
             request, state = self.requests[int(name)], self.running[name]
@@ -152,6 +157,7 @@ class Machine(RuleBasedStateMachine):
                 exact = true and not state.cuts
                 state.held.append(self.label(request, position) if exact else (name, position))
                 self.slots[self.slot(state.table, len(state.held) - 1)] = state.held[-1]
+                self.queries[state.ring, position % RING] = (name, position)
             sampled.append([SAMPLED] * (state.start + count >= len(state.text)))
         for name in output.num_scheduled_tokens:
             state = self.running[name]
@@ -161,11 +167,22 @@ class Machine(RuleBasedStateMachine):
         assert all(
             (t.spill or 0) + t.end - max(t.start, t.first_query) <= SPILL_ROWS for t in step.tasks
         )
-        for task in (task for task in step.tasks if task.cut):
-            self.cut(task)
+        for task in step.tasks:
+            self.read_queries(task)
+            if task.cut:
+                self.cut(task)
         return ModelRunnerOutput(
             req_ids=list(output.num_scheduled_tokens), sampled_token_ids=sampled
         )
+
+    def read_queries(self, task):
+        state, wanted = self.running[task.request_id], range(task.first_query, task.end)
+        if wanted and task.spill is None:
+            assert state.ring in range(self.scheduler.rings.num_rings)
+            found = [self.queries[state.ring, position % RING] for position in wanted]
+            assert found == [(task.request_id, position) for position in wanted]
+        if task.returns_ring:
+            state.ring = None
 
     def cut(self, task):
         plan, state = self.requests[int(task.request_id)].plan, self.running[task.request_id]
@@ -206,6 +223,13 @@ class Machine(RuleBasedStateMachine):
                 )
             assert len(self.scheduler.requests[name].block_hashes) * BLOCK <= plan.first_cut
 
+    @invariant()
+    def rings_are_accounted_for(self):
+        rings, running = self.scheduler.rings, {r.request_id for r in self.scheduler.running}
+        assert rings.loans.keys() <= rings.claims.keys() <= running
+        assert sorted([*rings.loans.values(), *rings._free]) == list(range(rings.num_rings))
+        assert sum(rings.claims.values()) + rings._unclaimed == WHOLE * rings.num_rings
+
     def teardown(self):
         for _ in range(1000):
             if self.scheduler.has_unfinished_requests():
@@ -214,16 +238,18 @@ class Machine(RuleBasedStateMachine):
             aborted = request.status == RequestStatus.FINISHED_ABORTED
             assert aborted or request.num_output_tokens == request.max_tokens
         assert self.pool.get_usage() == 0 and not self.scheduler.progress
+        assert not self.scheduler.rings.claims
+        self.rings_are_accounted_for()
 
 
-def configure(model, **options):
+def configure(model, rings=None, **options):
     init_none_hash(sha256)
     return EngineArgs(
         model,
         max_model_len=512,
         max_num_seqs=6,
         max_num_batched_tokens=64,
-        additional_config={"kvevict": {"max_window": 8, "window": 8}},
+        additional_config={"kvevict": {"max_window": RING, "window": RING, "rings": rings}},
         **options,
     ).create_engine_config()
 
@@ -243,6 +269,20 @@ def test_no_block_is_leaked_or_written_while_shared_and_every_request_ends(
         settings=settings(max_examples=30, stateful_step_count=25, phases=[Phase.generate]),
     )
     assert min(seen["preempted"], seen["hit"], seen["cut"]) > 5, seen
+
+
+@pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
+@pytest.mark.parametrize(("rings", "order"), [(1, "fcfs"), (2, "priority")])
+def test_with_rings_scarce_none_is_leaked_or_shared_and_nobody_waits_for_ever(
+    tiny, asynchronous, rings, order
+):
+    config = configure(tiny(), rings, async_scheduling=asynchronous, scheduling_policy=order)
+    seen = collections.Counter()
+    run_state_machine_as_test(
+        lambda: Machine(copy.copy(config), "plain", seen, blocks=25),
+        settings=settings(max_examples=30, stateful_step_count=25, phases=[Phase.generate]),
+    )
+    assert min(seen["waited for a ring"], seen["preempted"], seen["cut"]) > 5, seen
 
 
 def test_a_request_that_cannot_fit_and_slips_past_the_front_end_fails_alone(tiny):

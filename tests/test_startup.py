@@ -80,6 +80,7 @@ def test_defaults_that_no_request_could_use_stop_the_start(tiny):
         ("cache_config", "cache_dtype", "fp8", "--kv-cache-dtype"),
         ("parallel_config", "decode_context_parallel_size", 2, "--decode-context-parallel-size"),
         ("parallel_config", "enable_dbo", True, "--enable-dbo"),
+        ("kernel_config", "monokernel", True, "--monokernel"),
         ("scheduler_config", "scheduler_cls", "my.Scheduler", "--scheduler-cls"),
     ],
 )

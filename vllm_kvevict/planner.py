@@ -15,6 +15,7 @@ from vllm_kvevict.settings import DEFAULT_POLICY, DEFAULT_PROTECT, ServerSetting
 MIN_RETAINED = 64
 MIN_CHUNK = 16
 DEFAULT_CHUNK = 256
+TYPICAL_CAPACITY, TYPICAL_WINDOW = 1024, 32
 PROBE_TOKENS = 32
 PROBE_WINDOW = 16
 """The default window with a probe, whose first tokens are seldom part of the question."""
@@ -71,7 +72,7 @@ def plan_request(
         policy=policy.name,
         capacity=capacity,
         prompt_tokens=prompt.num_tokens,
-        interval=settings.interval or max(16, capacity // 8),
+        interval=_interval(settings, capacity),
         protection=protection,
         window=window,
         pool=settings.pool or policy.pool,
@@ -93,6 +94,23 @@ def plan_request(
     )
     room_to_copy = blocks * limits.block_size <= limits.pool_tokens
     return replace(plan, keep_cached=room_to_copy and prompt.num_tokens > capacity)
+
+
+def _interval(settings: Settings, capacity: int) -> int:
+    return settings.interval or max(16, capacity // 8)
+
+
+def tokens_per_ring(defaults: Settings, max_window: int) -> float:
+    """`Demand.tokens_per_ring`, for a server's default request.
+
+    That counts as having no more than the typical capacity, since clients may name their own.
+    """
+    capacity = min(defaults.capacity or TYPICAL_CAPACITY, TYPICAL_CAPACITY)
+    interval = _interval(defaults, capacity)
+    policy = policies.registry().get(defaults.policy or "") or policies.get(DEFAULT_POLICY)
+    window = max(defaults.window or 0, min(TYPICAL_WINDOW, max_window))
+    share = min(window / interval, 1) if policy.history is History.NONE else 1
+    return (capacity + interval) / share
 
 
 def _exact(share: float) -> Fraction:

@@ -89,6 +89,12 @@ class Plan:
         """The length of the probe that precedes this cut."""
         return self.probe if cut < self.prompt_tokens else 0
 
+    def first_query(self, cut: int) -> int | None:
+        """The first position whose query is read at or before this cut, if any is."""
+        if self.history_from is not None:
+            return self.history_from
+        return cut + self.probe_at(cut) - self.num_queries if self.num_queries else None
+
     def evicted(self, num_tokens: int) -> int:
         """Entries gone once `num_tokens` are computed and any cut there has run."""
         if num_tokens < self.prompt_tokens:

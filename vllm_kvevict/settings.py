@@ -71,6 +71,9 @@ class ServerSettings:
     shadow_rate: float | None = _setting(
         values.share(1), "share of evicted answers that are re-read with the full cache"
     )
+    rings: int | None = _setting(
+        values.whole(1), "requests that can remember queries at once; by default sized to the pool"
+    )
 
 
 REQUEST_FIELDS = {f"kv_{f.name}": f.metadata for f in fields(Settings)}

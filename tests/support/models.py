@@ -33,6 +33,7 @@ ARCHITECTURES = {
     "llama": ("llama", {"num_hidden_layers": 3}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {"head_dim": 32}),
+    "wide": ("qwen3", {"head_dim": 128, "num_key_value_heads": 4}),  # soon fills a pool
     "mistral": ("mistral", {"sliding_window": None}),
     "mistral-window": ("mistral", {"sliding_window": 512}),
     "phi3": ("phi3", {}),

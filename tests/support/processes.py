@@ -34,7 +34,7 @@ def simulated_gpu(folder, free_mib=1536):
         "TRITON_INTERPRET": "1",
         "CUDA_VISIBLE_DEVICES": "",
         "SIMGPU_FREE_MIB": str(free_mib),
-        "VLLM_CACHE_ROOT": str(folder / "vllm"),
+        "VLLM_DISABLE_COMPILE_CACHE": "1",
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
     }

@@ -7,7 +7,8 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
-from vllm_kvevict.planner import Limits, Prompt, plan_request
+from vllm_kvevict.footprint import Demand
+from vllm_kvevict.planner import Limits, Prompt, plan_request, tokens_per_ring
 from vllm_kvevict.settings import ServerSettings, Settings, read_server
 from vllm_kvevict.values import MAX_TOKENS
 
@@ -21,14 +22,26 @@ def is_on(config: Any) -> bool:
     return isinstance(config.additional_config, dict) and KEY in config.additional_config
 
 
+def on_cpu() -> bool:
+    """On the plugin's CPU platform, or vLLM's own CPU build."""
+    return current_platform.uses_standalone_cpu_model_runner() or current_platform.is_cpu()
+
+
 def server_settings(config: VllmConfig) -> ServerSettings:
     """The operator's settings, with the defaults that depend on the device filled in."""
     server = read_server(config.additional_config[KEY])
-    on_cpu = config.device_config.device_type == "cpu"
     # Under CUDA graphs, the uneven kernel is launched for every batch, whether needed or not.
-    uneven = on_cpu and not current_platform.is_cpu() if server.uneven is None else server.uneven
-    max_window = server.max_window or (64 if on_cpu else 32)
+    uneven = on_cpu() and not current_platform.is_cpu() if server.uneven is None else server.uneven
+    max_window = server.max_window or (64 if on_cpu() else 32)
     return replace(server, uneven=uneven, max_window=max_window)
+
+
+def demand(config: VllmConfig) -> Demand:
+    server, scheduler = server_settings(config), config.scheduler_config
+    window = server.max_window or 0
+    capacity = server.defaults.capacity or server.max_capacity
+    per_ring = tokens_per_ring(replace(server.defaults, capacity=capacity), window)
+    return Demand(window, scheduler.max_num_seqs, per_ring, server.rings, roomy=on_cpu())
 
 
 def limits(config: VllmConfig, server: ServerSettings) -> Limits:
@@ -84,6 +97,11 @@ def check_features(config: VllmConfig) -> None:
             parallel.use_ubatching,
             "micro-batching: queries are recorded for whole batches",
             "Remove --enable-dbo and --ubatch-size",
+        ),
+        (
+            config.kernel_config.monokernel,
+            "a specialized decode kernel: it bypasses the attention backend",
+            "Remove --monokernel, and decode_backend from --additional-config",
         ),
         (
             config.aux_output_config.enabled,

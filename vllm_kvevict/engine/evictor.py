@@ -13,24 +13,26 @@ from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.platforms import current_platform
 from vllm.utils import torch_utils
 
-from vllm_kvevict import compaction
 from vllm_kvevict.compaction import Compactor, Held, Job
-from vllm_kvevict.engine.config import server_settings
+from vllm_kvevict.engine.config import demand, on_cpu, server_settings
 from vllm_kvevict.engine.hooks import around
 from vllm_kvevict.engine.layers import output_metric, shape_of
-from vllm_kvevict.engine.messages import SPILL_ROWS, Step, Task
+from vllm_kvevict.engine.manager import tokens_in
+from vllm_kvevict.engine.messages import Step, Task
 from vllm_kvevict.engine.proof import prove_lengths
 from vllm_kvevict.engine.stopwatch import Stopwatch
-from vllm_kvevict.kernels.paged import PagedCache, open_cache, tile_size
+from vllm_kvevict.footprint import Footprint
+from vllm_kvevict.kernels.paged import PagedCache, open_cache
 from vllm_kvevict.kernels.queries import QueryStore
 from vllm_kvevict.kernels.selfcheck import accelerated
 from vllm_kvevict.kernels.uneven import CpuUnevenAttention, UnevenAttention
 
 NEVER = 2**62
+NO_RING = -1
 
 
 class Evictor:
-    """Everything that the forward pass reads is allocated here, before vLLM sizes its pool."""
+    """Everything that the forward pass reads is allocated by `attach` at the latest."""
 
     def __init__(self, config: VllmConfig, runner: Any, layers: dict[str, Any]) -> None:
         self.config, self.runner, self.layers = config, runner, layers
@@ -38,19 +40,19 @@ class Evictor:
         max_requests = config.scheduler_config.max_num_seqs
         max_tokens = config.scheduler_config.max_num_batched_tokens
         self.shape = shape = shape_of(next(iter(layers.values())))
-        self.queries = QueryStore(
-            (len(layers), shape.heads, shape.head_size),
-            max_requests,
-            server.max_window or 0,
-            SPILL_ROWS,
-            max_tokens,
-            config.model_config.dtype,
-            device,
+        self.footprint = Footprint(
+            len(layers),
+            shape.heads,
+            shape.kv_heads,
+            shape.head_size,
+            config.model_config.dtype.itemsize,
+            config.model_config.max_model_len,
+            bool(server.uneven),
+            demand(config),
         )
         self.uneven = None
         if server.uneven:
-            on_cpu = current_platform.uses_standalone_cpu_model_runner()
-            kind = CpuUnevenAttention if on_cpu else UnevenAttention
+            kind = CpuUnevenAttention if on_cpu() else UnevenAttention
             self.uneven = kind((max_requests, len(layers), shape.kv_heads), max_tokens, device)
         self.output_metric = output_metric(runner.get_model(), layers, device)
         self.scales = torch.tensor([layer.impl.scale for layer in layers.values()], device=device)
@@ -59,9 +61,10 @@ class Evictor:
 
         self.stopwatch = Stopwatch(device)
         self.held: dict[str, Held] = {}
+        self._loans: dict[str, int] = {}
         # By the runner's index for a request, so that a step needs no loop over requests:
         self.evicted = np.zeros(max_requests, np.int64)
-        self.record_from = np.full(max_requests, NEVER)
+        self.rings = np.full(max_requests, NO_RING)
         self.uneven_capacity = np.zeros(max_requests, np.int64)
 
         self.step, self.added = Step(), list[str]()
@@ -71,13 +74,20 @@ class Evictor:
 
     def scratch_bytes(self) -> int:
         """An upper estimate of what a cut needs while it runs, for the longest request."""
-        entries = self.config.model_config.max_model_len * self.shape.kv_heads
-        tile = max(tile_size(self.runner.device), entries * self.shape.head_size)
-        selected = entries * len(self.layers) if self.uneven else max(tile // 4, entries)
-        return 6 * 4 * tile + compaction.BYTES_PER_ENTRY * selected
+        return self.footprint.scratch_bytes(self.config.model_config.max_model_len)
 
     def attach(self) -> None:
         """Hook the runner. The pool must exist, and graphs must not have been captured yet."""
+        pool_tokens, queries = tokens_in(self.runner.kv_cache_config), self.footprint.demand
+        self.queries = QueryStore(
+            (len(self.layers), self.shape.heads, self.shape.head_size),
+            queries.num_rings(pool_tokens),
+            queries.window,
+            queries.spill_rows(pool_tokens),
+            len(self.hidden),
+            self.config.model_config.dtype,
+            self.runner.device,
+        )
         groups = [
             group
             for groups in self.runner.attn_groups
@@ -132,7 +142,15 @@ class Evictor:
         for index, (name, layer) in enumerate(self.layers.items()):
             around(layer.impl, "forward")(self._forward_for(index, by_layer[name]))
         around(self.runner, "prepare_attn")(self._prepare)
+        if not on_cpu():  # where weights are repacked
+            around(self.runner, "on_target_weights_replaced")(self._follow_weights)
         self.attending = True  # in warm-up, so that the uneven kernel is compiled
+
+    @torch.inference_mode()
+    def _follow_weights(self, notify: Callable[[], None]) -> None:
+        notify()
+        model = self.runner.get_model()
+        self.output_metric.copy_(output_metric(model, self.layers, self.runner.device))
 
     def _forward_for(self, index: int, group: Any) -> Callable[..., Any]:
         def forward(
@@ -210,6 +228,7 @@ class Evictor:
         self.step = getattr(output, "kvevict", None) or Step()
         for request_id in (*output.finished_req_ids, *(output.preempted_req_ids or ())):
             self.held.pop(request_id, None)
+            self._loans.pop(request_id, None)
         self.added = [new.req_id for new in output.scheduled_new_reqs]
         for new in output.scheduled_new_reqs:
             if plan := self.step.started.get(new.req_id):
@@ -221,17 +240,10 @@ class Evictor:
 
     def _refresh(self, request_id: str, uneven: bool = False) -> None:
         index, held = self._index(request_id), self.held.get(request_id)
-        self.evicted[index], self.record_from[index], self.uneven_capacity[index] = 0, NEVER, 0
-        if held is None:
-            return
-        plan, upcoming = held.plan, held.plan.next_cut(held.cut)
-        self.evicted[index] = plan.evicted(held.cut)
-        if plan.history_from is not None:
-            self.record_from[index] = plan.history_from
-        elif plan.num_queries:
-            self.record_from[index] = upcoming + plan.probe_at(upcoming) - plan.num_queries
-        if uneven and self.uneven and held.positions is not None:
-            self.uneven_capacity[index] = plan.capacity
+        self.evicted[index] = held.plan.evicted(held.cut) if held else 0
+        self.rings[index], self.uneven_capacity[index] = self._loans.get(request_id, NO_RING), 0
+        if uneven and self.uneven and held and held.positions is not None:
+            self.uneven_capacity[index] = held.plan.capacity
             self.uneven.assign(index, held.positions)
 
     def _prepare(self, prepare: Callable[..., Any], batch: Any) -> Any:
@@ -239,6 +251,8 @@ class Evictor:
         tables, slot_mappings = prepare(batch)
         for request_id in self.added:
             self._refresh(request_id)
+        for request_id, ring in self.step.rings.items():
+            self.rings[self._index(request_id)] = self._loans[request_id] = ring
         self.prepared = True
         if not self.held:
             self.attending = False
@@ -250,9 +264,9 @@ class Evictor:
         position = np.arange(len(row)) + (starts - bounds[: len(requests)])[row]
         slot = position - self.evicted[request]
 
-        ring = self.queries.ring
-        wanted = position >= np.maximum(self.record_from[requests], ends - ring)[row]
-        destination = np.where(wanted, request * ring + position % ring, self.queries.trash)
+        size, rings = self.queries.ring, self.rings[request]
+        wanted = (rings != NO_RING) & (position >= (ends - size)[row])
+        destination = np.where(wanted, rings * size + position % size, self.queries.trash)
         for task in self.step.tasks:
             if task.spill is not None:
                 last = bounds[batch.req_ids.index(task.request_id) + 1]
@@ -294,6 +308,8 @@ class Evictor:
             with self.stopwatch.lap():
                 self.compactor.run(jobs)
             for task, job in zip(self.step.tasks, jobs, strict=True):
+                if task.returns_ring:
+                    self._loans.pop(task.request_id, None)
                 if task.cut:
                     self._refresh(task.request_id, job.uneven)
         # Dummy runs, as for an idle data-parallel rank, must find nothing left over.
@@ -312,7 +328,7 @@ class Evictor:
 
     def _job(self, task: Task) -> Job:
         ring, spilled = self.queries.ring, self._spill_rows(task)
-        base = self._index(task.request_id) * ring
+        base = int(self.rings[self._index(task.request_id)]) * ring
         in_ring = [base + p % ring for p in range(task.first_query, task.end - len(spilled))]
         pages, targets = self._pages(task.blocks), task.targets and self._pages(task.targets)
         return Job(
@@ -325,6 +341,4 @@ class Evictor:
         return [[block * split + i for block in group for i in range(split)] for group in blocks]
 
     def _read_queries(self, layers: slice, rows: Tensor) -> Tensor:
-        queries = self.queries.read(layers, rows).float().contiguous()
-        queries *= self.scales[layers, None, None, None]
-        return queries.unflatten(2, (self.shape.kv_heads, -1))
+        return self.queries.scaled(layers, rows, self.scales, self.shape.kv_heads)

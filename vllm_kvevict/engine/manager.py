@@ -1,14 +1,16 @@
 """A block manager that allocates for the entries a request holds, not the tokens it has seen."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from vllm.utils.math_utils import cdiv
+from vllm.v1.core import kv_cache_planning
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
 from vllm_kvevict import policies
+from vllm_kvevict.engine.hooks import around
 from vllm_kvevict.schedule import Plan
 
 
@@ -23,6 +25,8 @@ class Progress:
     """Where the step before the next cut ends: at the cut, or after its probe."""
     accumulated: int = 0
     """The first query that the policy has yet to accumulate."""
+    ring_from: int | None = None
+    """A step that computes this position, or a later one, needs a query ring."""
 
     def __post_init__(self) -> None:
         self.accumulated = self.plan.history_from or 0
@@ -32,6 +36,24 @@ class Progress:
         upcoming = self.plan.next_cut(cut)
         self.last_cut, self.evicted = cut, self.plan.evicted(cut)
         self.due = upcoming + self.plan.probe_at(upcoming)
+        self.ring_from = self.plan.first_query(upcoming)
+
+
+def tokens_in(pool: Any) -> int:
+    """The entries that a `KVCacheConfig` would hold if the evicting layers had all its blocks."""
+    groups = [group for group in pool.kv_cache_groups if group.manager_cls is EvictingManager]
+    return pool.num_blocks * groups[0].block_size // len(groups)
+
+
+@around(kv_cache_planning, "shrink_kv_cache_configs")
+def _(shrink: Callable[..., None], vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+    """An extensible pool is checked again after warm-up. It is still being sized then."""
+    cache = vllm_config.cache_config
+    capacity, cache.num_gpu_blocks = cache.num_gpu_blocks, None
+    try:
+        shrink(vllm_config, *args, **kwargs)
+    finally:
+        cache.num_gpu_blocks = capacity
 
 
 class EvictingManager(FullAttentionManager):

@@ -5,11 +5,10 @@ from typing import Any
 
 import msgspec
 
+from vllm_kvevict.footprint import SPILL_ROWS as SPILL_ROWS
 from vllm_kvevict.schedule import Plan
 
 PLAN = "kvevict_plan"
-SPILL_ROWS = 512
-"""Queries that one step may record beyond the requests' own rings."""
 
 
 def attach_plan(params: Any, plan: Plan | None) -> None:
@@ -41,6 +40,8 @@ class Task:
     targets: list[list[int]] | None = None
     spill: int | None = None
     """The first spill row for this step's queries, if they overflow the request's ring."""
+    returns_ring: bool = False
+    """The ring is no longer the request's after this task."""
 
 
 @dataclass
@@ -52,3 +53,5 @@ class Step:
     replaced: list[str] = field(default_factory=list)
     """Requests whose `new_block_ids` are their whole tables, not additions."""
     tasks: list[Task] = field(default_factory=list)
+    rings: dict[str, int] = field(default_factory=dict)
+    """The query rings that are lent from this step on."""

@@ -2,7 +2,7 @@
 
 One that reads a request's logical length attends to freed slots, and answers wrongly without any
 error. Nothing here knows a backend. Metadata is built for a made-up request of several lengths, and
-every integer in it is compared: some must move with the physical length, and none may be the logical.
+its integers are compared: some must move with the physical length, and none may be the logical.
 """
 
 from collections.abc import Callable, Iterator
@@ -75,8 +75,8 @@ def prove_lengths(group: Any, table: Tensor, hide: Hide, graphs: bool, composite
                 # A replay sees only what this step wrote to the addresses that were captured.
                 found.append(dict(_integers(built if captured is None else captured)))
         first, shorter, more_evicted = found
-        logical = [LENGTHS[0][0]], [LENGTHS[1][0]]
-        leaks = any((first[path][:1], shorter.get(path, [])[:1]) == logical for path in first)
+        wrong = [LENGTHS[0][0]], [LENGTHS[1][0]]
+        leaks = any((first[path][:1], shorter.get(path, [])[:1]) == wrong for path in first)
         return first != more_evicted and not leaks
 
     name, other = group.backend.get_name(), "Choose another --attention-backend"

@@ -7,13 +7,14 @@ from vllm.outputs import RequestError
 from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine.core import EngineCore
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from vllm_kvevict.engine import probe, stats
-from vllm_kvevict.engine.config import OTHER_MODEL, POOL_TOKENS, refuse, server_settings
+from vllm_kvevict.engine.config import OTHER_MODEL, POOL_TOKENS, demand, refuse
 from vllm_kvevict.engine.hooks import around, require
-from vllm_kvevict.engine.manager import EvictingManager, Progress
-from vllm_kvevict.engine.messages import SPILL_ROWS, Step, Task, plan_of
+from vllm_kvevict.engine.manager import EvictingManager, Progress, tokens_in
+from vllm_kvevict.engine.messages import Step, Task, plan_of
+from vllm_kvevict.engine.rings import Lender
 from vllm_kvevict.schedule import Plan
 
 
@@ -23,12 +24,13 @@ class SyncScheduler(scheduler.Scheduler):
         require(
             scheduler.Scheduler, "_reserve_prefill_lookahead", "_preempt_request", "_free_request"
         )
-        require(self, "grammar_compile_error_reqs")
+        require(self, "grammar_compile_error_reqs", "_handle_blocked_waiting_request")
         setattr(EngineCore, stats.METHOD, stats.snapshot)
         self.plans: dict[str, Plan] = {}
         self.progress: dict[str, Progress] = {}
         """Only for the requests that may get as far as a cut."""
         self.untimed_tasks = False
+        self.worker_bytes: tuple[int, int] | None = None
         self.managers: list[EvictingManager] = []
         coordinator, spare = self.kv_cache_manager.coordinator, self.kv_cache_config.num_blocks - 1
         groups = self.kv_cache_config.kv_cache_groups
@@ -45,8 +47,10 @@ class SyncScheduler(scheduler.Scheduler):
             raise refuse("a model that has no full-attention layer", remedy)
         self.pool_tokens = spare // len(self.managers) * self.managers[0].block_size
         setattr(self.cache_config, POOL_TOKENS, self.pool_tokens)
-        self._ring = server_settings(self.vllm_config).max_window or 0
-        self._spill_left = SPILL_ROWS
+        queries, tokens = demand(self.vllm_config), tokens_in(self.kv_cache_config)
+        self.rings = Lender(queries.num_rings(tokens))
+        self._ring = queries.window
+        self._spill_left = self._spill_rows = queries.spill_rows(tokens)
         self._stale_tables: set[str] = set()
 
         if len(self.managers) < len(groups):
@@ -70,7 +74,7 @@ class SyncScheduler(scheduler.Scheduler):
 
     def add_request(self, request: Request) -> None:
         plan = plan_of(request.sampling_params)
-        most = min(request.num_prompt_tokens + request.max_tokens, self.max_model_len) - 1
+        most = self._most(request)
         if (peak := plan.peak(most) if plan else most) > self.pool_tokens:
             # The front end refuses these. Were one to get here, it would block the queue.
             message = f"The request needs {peak} tokens, but the KV pool holds {self.pool_tokens}."
@@ -85,21 +89,35 @@ class SyncScheduler(scheduler.Scheduler):
 
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super()._preempt_request(request, *args, **kwargs)
+        self.rings.forget(request.request_id)
         self._stale_tables.discard(request.request_id)
         if progress := self.progress.get(request.request_id):
             self.progress[request.request_id] = Progress(progress.plan)
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         result = super()._free_request(request, *args, **kwargs)
+        self.rings.forget(request.request_id)
         self._stale_tables.discard(request.request_id)
         self.progress.pop(request.request_id, None)
         self.plans.pop(request.request_id, None)
         return result
 
+    def _handle_blocked_waiting_request(self, request: Request) -> bool:
+        """While rings are short, only requests that will need none are admitted."""
+        progress = self.progress.get(request.request_id)
+        if self.rings.closed and progress and progress.ring_from is not None:
+            self.rings.refused.add(request.request_id)
+            return False
+        return super()._handle_blocked_waiting_request(request)
+
     def _reserve_prefill_lookahead(self, request: Request, start: int, count: int) -> int:
         """vLLM's last word on a request's share of the step. Never run past a cut."""
         if progress := self.progress.get(request.request_id):
             count = min(count, progress.due - start)
+            if self._needs_ring(request, progress, start + count) and not self.rings.lend(
+                request.request_id, progress.plan
+            ):
+                return 0
             if count > 1 and progress.plan.history_from is not None:
                 in_ring = progress.accumulated + self._ring - start
                 unseen = max(progress.accumulated - start, 0)
@@ -107,12 +125,25 @@ class SyncScheduler(scheduler.Scheduler):
                 self._spill_left -= count - unseen if count > in_ring else 0
         return super()._reserve_prefill_lookahead(request, start, count)
 
+    def _needs_ring(self, request: Request, progress: Progress, end: int) -> bool:
+        """For a step that ends at `end`. A window is not recorded for a cut that cannot come."""
+        if progress.ring_from is None or end <= progress.ring_from:
+            return False
+        accumulates = progress.plan.history_from is not None
+        return accumulates or progress.plan.next_cut(progress.last_cut) <= self._most(request)
+
+    def _most(self, request: Request) -> int:
+        """The most tokens that are ever computed for it."""
+        return min(request.num_prompt_tokens + request.max_tokens, self.max_model_len) - 1
+
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        self._spill_left = SPILL_ROWS
+        self._spill_left = self._spill_rows
+        self.rings.begin_step()
         output = super().schedule(*args, **kwargs)
         if self.progress:
             output.kvevict = step = Step()
             self._start_requests(output, step)
+            self._confirm_loans(output, step)
             self._resend_tables(output, step)
             self._add_tasks(output, step)
         return output
@@ -122,6 +153,16 @@ class SyncScheduler(scheduler.Scheduler):
             if progress := self.progress.get(new.req_id):
                 step.started[new.req_id] = progress.plan
                 probe.insert(new, progress)
+
+    def _confirm_loans(self, output: SchedulerOutput, step: Step) -> None:
+        """A request that got a ring may then have found no blocks."""
+        for request_id in self.rings.lent:
+            if request_id in output.num_scheduled_tokens:
+                step.rings[request_id] = self.rings.loans[request_id]
+            elif self.requests[request_id].status == RequestStatus.RUNNING:
+                self.rings.take_back(request_id)
+            else:
+                self.rings.forget(request_id)
 
     def _resend_tables(self, output: SchedulerOutput, step: Step) -> None:
         """A runner's block tables only grow, so a request that was cut sends its own afresh."""
@@ -163,6 +204,9 @@ class SyncScheduler(scheduler.Scheduler):
                 progress.advance(task.cut)
                 request.num_computed_tokens = task.cut  # back over the probe, if there was one
                 self._stale_tables.add(request_id)
+                if not self._needs_ring(request, progress, task.cut + 1):
+                    task.returns_ring = True
+                    self.rings.take_back(request_id)
 
 
 class AsyncScheduler(SyncScheduler, async_scheduler.AsyncScheduler):

@@ -24,6 +24,10 @@ class Snapshot:
     freed_blocks: int = 0
     """This and `eviction_seconds` cover the time since they were last drained."""
     eviction_seconds: list[float] = field(default_factory=list)
+    query_bytes: int = 0
+    """This and `reserved_bytes` are of the worker that has most."""
+    reserved_bytes: int = 0
+    ring_waiting_requests: int = 0
 
 
 def snapshot(core: Any, drain: bool) -> dict[str, Any]:
@@ -50,7 +54,11 @@ def snapshot(core: Any, drain: bool) -> dict[str, Any]:
         resident_tokens=logical - evicted,
         logical_tokens=logical,
         protected_tokens=protected,
+        ring_waiting_requests=len(scheduler.rings.refused & scheduler.requests.keys()),
     )
+    if scheduler.worker_bytes is None:
+        scheduler.worker_bytes = max(core.collective_rpc("kvevict_bytes"), key=sum)
+    found.query_bytes, found.reserved_bytes = scheduler.worker_bytes
     if drain and scheduler.untimed_tasks:
         scheduler.untimed_tasks = False
         found.eviction_seconds = max(core.collective_rpc("kvevict_seconds"), key=sum)

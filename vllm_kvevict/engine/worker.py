@@ -5,16 +5,21 @@ from typing import Any
 
 import torch
 from vllm.logger import init_logger
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.worker.worker_base import WorkerBase
 
-from vllm_kvevict.compaction import STATE_BYTES_PER_ENTRY
+from vllm_kvevict.engine import memory
 from vllm_kvevict.engine.audit import Audit
+from vllm_kvevict.engine.config import OTHER_MODEL, on_cpu, refuse
 from vllm_kvevict.engine.evictor import Evictor
 from vllm_kvevict.engine.hooks import require
 from vllm_kvevict.engine.layers import evicting_layers
-from vllm_kvevict.engine.manager import EvictingManager
+from vllm_kvevict.engine.manager import EvictingManager, tokens_in
 
 logger = init_logger("vllm.kvevict")
+
+SURVIVES_SLEEP = "runtime"
+"""The tag of the memory that vLLM's sleep mode moves to the host, and later back."""
 
 
 class EvictingWorker(WorkerBase):
@@ -25,50 +30,74 @@ class EvictingWorker(WorkerBase):
         super().load_model(*args, **kwargs)
         require(self.model_runner, "prepare_attn", "req_states")
         if layers := evicting_layers(self.vllm_config):
-            self.evictor = Evictor(self.vllm_config, self.model_runner, layers)
-            logger.info(
-                "KV eviction is on for %d layers. Recorded queries take up to %d MiB.",
-                len(layers),
-                self.evictor.queries.data.nbytes >> 20,
-            )
+            with self._maybe_get_memory_pool_context(SURVIVES_SLEEP):
+                self.evictor = Evictor(self.vllm_config, self.model_runner, layers)
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         configs = super().get_kv_cache_layer_configs()
-        for name in self.evictor.layers if self.evictor else ():
-            configs[name] = replace(configs[name], manager_config=EvictingManager.config())
+        for name, config in configs.items():
+            if self.evictor and name in self.evictor.layers:
+                configs[name] = replace(config, manager_config=EvictingManager.config())
+            elif issubclass(config.manager_cls, FullAttentionManager):
+                raise refuse(f"the layer {name}: its cache grows, but cannot be cut", OTHER_MODEL)
         return configs
 
-    def _without_reserve(self, pool_bytes: int) -> int:
-        """Leave room for cuts, which vLLM's memory profile never sees."""
-        if self.evictor is None or self.cache_config.kv_cache_memory_bytes:
-            return pool_bytes
-        entry = 2 * self.evictor.shape.head_size * self.model_config.dtype.itemsize
-        return (
-            (pool_bytes - self.evictor.scratch_bytes()) * entry // (entry + STATE_BYTES_PER_ENTRY)
-        )
-
     def determine_available_memory(self) -> int:
-        available = super().determine_available_memory()
-        on_cpu = self.device.type == "cpu"  # where the pool is not all that is left
-        if on_cpu or self.cache_config.enable_extensible_kv_cache:
+        """Less what eviction needs, which vLLM's memory profile never sees."""
+        available, cache = super().determine_available_memory(), self.cache_config
+        if self.evictor is None or on_cpu() or cache.num_gpu_blocks_override:
             return available
-        return self._without_reserve(available)
+        ours = self.evictor.footprint
+        if cache.enable_extensible_kv_cache:  # which is sized again after warm-up
+            return memory.pool_bytes(ours, available, ours.query_bytes)
+        return memory.pool_bytes(ours, available, ours.query_bytes, ours.reserved_bytes)
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         super().initialize_from_config(kv_cache_config)
         if self.evictor:
-            with torch.inference_mode():
+            with torch.inference_mode(), self._maybe_get_memory_pool_context(SURVIVES_SLEEP):
                 self.evictor.attach()
 
     def compile_or_warm_up_model(self) -> Any:
         result = super().compile_or_warm_up_model()
-        if result.num_kv_blocks is None:
-            return result
-        # An extensible pool is sized here, from the memory that warm-up left free.
-        pool = self.model_runner.kv_cache_config
-        block_bytes = max(tensor.size for tensor in pool.kv_cache_tensors) // pool.num_blocks
-        usable = self._without_reserve(result.num_kv_blocks * block_bytes)
-        return result._replace(num_kv_blocks=max(usable // block_bytes, 1))
+        self._measured_blocks = measured = result.num_kv_blocks
+        if measured is None:
+            self._pool_is_final()
+        elif self.evictor:
+            pool = self.model_runner.extensible_kv_cache
+            usable = memory.blocks_beside_reserve(self.evictor.footprint, pool, measured)
+            return result._replace(num_kv_blocks=usable)
+        return result
+
+    def extend_kv_cache(self, num_blocks: int) -> None:
+        super().extend_kv_cache(num_blocks)
+        memory.lift_allocator_cap(self.model_runner.extensible_kv_cache, self._measured_blocks)
+        self._pool_is_final()
+
+    def _pool_is_final(self) -> None:
+        if not (evictor := self.evictor):
+            return
+        if not on_cpu():
+            tokens = tokens_in(self.model_runner.kv_cache_config)
+            evictor.cache.tile_size = evictor.footprint.tile_size(tokens)
+        queries, reserved = self.kvevict_bytes()
+        logger.info(
+            "KV eviction is on for %d layers. Beside the cache it holds %.0f MiB of queries "
+            "(--kv-rings %d) and %.0f MiB for restkv, and keeps %.0f MiB free for cuts.",
+            len(evictor.layers),
+            queries / memory.MIB,
+            evictor.queries.first_spill // evictor.queries.ring,
+            evictor.output_metric.nbytes / memory.MIB,
+            reserved / memory.MIB,
+        )
+
+    def kvevict_bytes(self) -> tuple[int, int]:
+        """What holds queries, and what is kept free for cuts. On a CPU nothing need be."""
+        if self.evictor is None:
+            return 0, 0
+        tokens = tokens_in(self.model_runner.kv_cache_config)
+        reserved = 0 if on_cpu() else self.evictor.footprint.reserved_bytes(tokens)
+        return self.evictor.queries.data.nbytes, reserved
 
     @torch.inference_mode()
     def execute_model(self, scheduler_output: Any) -> Any:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 class QueryStore:
-    """A ring of recent queries for each request, and spill rows that one step's requests share."""
+    """Rings of recent queries, which the scheduler lends, and spill rows that last one step."""
 
     def __init__(
         self,
@@ -17,7 +17,7 @@ class QueryStore:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        """`shape` is (layers, heads, head size)."""
+        """`shape` is (layers, heads, head size). `num_requests` can hold a ring at once."""
         self.ring, self.first_spill = ring, num_requests * ring
         self.trash = self.first_spill + spill
         self.data = torch.empty(shape[0], self.trash + 1, *shape[1:], dtype=dtype, device=device)
@@ -47,3 +47,9 @@ class QueryStore:
                 "KV eviction: the forward pass did not record its queries",
             )
         return queries.permute(1, 0, 3, 2, 4)
+
+    def scaled(self, layers: slice, rows: Tensor, scales: Tensor, kv_heads: int) -> Tensor:
+        """`Entries.queries`, given each layer's attention scale."""
+        queries = self.read(layers, rows).to(torch.float32, memory_format=torch.contiguous_format)
+        queries = queries.contiguous().mul_(scales[layers, None, None, None])
+        return queries.unflatten(2, (kv_heads, -1))

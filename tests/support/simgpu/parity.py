@@ -16,7 +16,14 @@ FEW = ("snapkv", "h2o", "adakv")
 SCENARIOS = {
     "defaults": {"architecture": "gemma3-two-groups", "compiled": True},
     "composite": {"attention_backend": "TRITON_FLASH_ATTN"},
-    "triton": {"attention_backend": "TRITON_ATTN", "names": ["snapkv"]},
+    "triton": {  # its attention is interpreted too, so this one does little besides
+        "attention_backend": "TRITON_ATTN",
+        "names": ["snapkv"],
+        "num_gpu_blocks_override": 129,
+        "graphs": "FULL_DECODE_ONLY",
+        "kernel_config": {"enable_jit_warmup": False},
+        "max_num_seqs": 4,
+    },
     # Pages hold 64 tokens, so each block is two.
     "flashinfer": {"attention_backend": "FLASHINFER", "block_size": 128, "names": FEW},
     "fixed-pool": {"num_gpu_blocks_override": 129, "graphs": "FULL", "names": FEW},
@@ -47,11 +54,22 @@ def count_steps(runner):
     return counts
 
 
+def check_reserve(llm):
+    """Torch may use what is kept for cuts, and still leaves vLLM's own margins alone."""
+    from vllm.v1.worker import extensible_kv_cache as sizing
+
+    from tests.support.simgpu.memory import WEIGHTS, device
+
+    ((_, reserved),) = llm.collective_rpc("kvevict_bytes")
+    assert reserved and device.free >= sizing.KV_CACHE_MARGIN_FLOOR_BYTES + reserved
+    assert device.torch_limit - WEIGHTS == device.free - sizing.KV_CACHE_NON_TORCH_RESERVE_BYTES
+
+
 def run(folder, architecture="qwen2", names=None, compiled=False, graphs=None, **options):
     # Piecewise graphs without a compiler, as vLLM makes them for Qwen3.5, start much sooner.
     os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "0" if compiled else "1"
     sizes = {
-        "decode_cudagraph_capture_request_sizes": [4, 16],
+        "decode_cudagraph_capture_request_sizes": sorted({4, options.get("max_num_seqs", 16)}),
         "prefill_cudagraph_capture_token_sizes": [128],
     }
     model = models.save(architecture, Path(folder, architecture))
@@ -84,6 +102,7 @@ def run(folder, architecture="qwen2", names=None, compiled=False, graphs=None, *
         assert Graph.replays and steps["FULL", True], steps
         if "num_gpu_blocks_override" not in options:
             assert evictor.runner.extensible_kv_cache and steps["PIECEWISE", True], steps
+            check_reserve(llm)
     print(f"{len(cases)} requests matched")
 
 

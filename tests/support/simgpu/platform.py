@@ -2,7 +2,7 @@ from vllm_kvevict.cpu.platform import PortableCpuPlatform
 
 
 class SimulatedGpu(PortableCpuPlatform):
-    """Answers as vLLM's CUDA platform does wherever compilation, graphs or the pool depend on it."""
+    """Answers as the CUDA platform does wherever compilation, graphs or the pool depend on it."""
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config):

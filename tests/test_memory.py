@@ -1,0 +1,131 @@
+"""What the plugin takes beside the cache, and that its rings do not hold requests back."""
+
+import collections
+import statistics
+
+import pytest
+import torch
+from vllm import EngineArgs, SamplingParams
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+
+from benchmarks import memory as counted
+from benchmarks.memory import BLOCK, MODELS, Model
+from vllm_kvevict import policies
+from vllm_kvevict.engine import config as settings
+from vllm_kvevict.engine import memory
+from vllm_kvevict.engine.manager import EvictingManager
+from vllm_kvevict.engine.messages import attach_plan
+from vllm_kvevict.engine.rings import Lender
+from vllm_kvevict.footprint import Demand, Footprint
+from vllm_kvevict.kernels.paged import PagedCache
+from vllm_kvevict.planner import Limits, Prompt, plan_request, tokens_per_ring
+from vllm_kvevict.settings import ServerSettings, Settings
+
+
+@pytest.mark.parametrize(
+    ("name", "kept"), [("Llama-3.1-8B", 1 / 1.1), ("Qwen3-32B", 0.8), ("Llama-3.3-70B, TP=2", 0.8)]
+)
+def test_real_models_keep_most_of_their_pool(name, kept):
+    model = MODELS[name]
+    assert model.pool_tokens * model.footprint.token_bytes >= kept * model.stock_pool
+
+
+def test_an_idle_cpu_server_holds_under_a_twentieth_of_its_pool():
+    """SmolLM2-135M with 4 GiB."""
+    demand = Demand(64, 1024, tokens_per_ring(Settings(), 64), roomy=True)
+    ours, pool = Footprint(30, 9, 3, 64, 4, 8192, True, demand), 4 << 30
+    assert ours.query_bytes(pool // ours.token_bytes) < 0.045 * pool
+
+
+@pytest.mark.parametrize("policy", [n for n, p in policies.registry().items() if not p.uneven])
+def test_the_reserve_covers_the_dearest_cuts_and_little_more(policy):
+    """Llama-8B's layers, but four of them. `benchmarks.memory` counts whole models."""
+    model = Model(8e9, 4, 32, 8, 131072)
+    needed = counted.dearest_cut(model, [policy])
+    reserve = model.footprint.scratch_bytes(model.pool_tokens)
+    assert needed <= reserve and (policy != "restkv" or reserve < 1.3 * needed)
+
+
+@pytest.mark.parametrize("policy", ["adakv", "pyramidkv"])
+def test_the_reserve_covers_an_uneven_cut(policy, monkeypatch):
+    """On real tensors, as it reads its counts. So many layers that ranking them all is dearest."""
+    model, tokens = Model(0, 96, 2, 2, 4096, head_size=16), 4096
+    ours = Footprint(96, 2, 2, 16, 2, tokens, True, model.footprint.demand)
+    cutter = counted.compactor(model, tokens, "cpu")
+    monkeypatch.setattr(cutter.cache, "move", PagedCache.move.__get__(cutter.cache))
+    monkeypatch.setattr(cutter.cache, "attention_sum", lambda q, rows, _: torch.rand(rows.shape))
+    needed = counted.cut_bytes(cutter, policy, 1, tokens, tokens * 8 // 9)
+    assert ours.scratch_bytes(tokens) / 2 < needed <= ours.scratch_bytes(tokens)
+
+
+def test_a_device_that_is_too_full_says_what_took_its_memory():
+    ours = MODELS["Qwen3-32B"].footprint
+    with pytest.raises(ValueError, match=r"needs 6\d\d MiB .* only 300 MiB .*--kv-rings"):
+        memory.pool_bytes(ours, 300 << 20, ours.query_bytes)
+
+
+def plan(capacity, prompt=2048, **fields):
+    asked, limits = Settings(capacity=capacity, **fields), Limits(10**6, BLOCK, 32, False)
+    return plan_request(asked, ServerSettings(), limits, Prompt(prompt, 10**4))
+
+
+def test_those_that_never_return_a_ring_cannot_starve_one_that_does():
+    rings = Lender(2)
+    assert rings.lend("returns it", plan(1024))
+    rings.take_back("returns it")
+    assert [rings.lend(name, plan(128)) for name in ("keeps it", "would too")] == [True, False]
+    assert not rings.lend("came later", plan(1024))
+    assert rings.lend("returns it", plan(1024))
+
+
+def mean_running(model, capacity, server):
+    """How many requests decode in a step, once the pool is full, at Llama-8B's sizes on an H100."""
+    sizes = {"max_model_len": 8192, "max_num_seqs": 1024, "max_num_batched_tokens": 8192}
+    config = EngineArgs(
+        model,
+        block_size=BLOCK,
+        enable_prefix_caching=False,
+        additional_config={"kvevict": server | {"max_window": 32}},
+        **sizes,
+    ).create_engine_config()
+    spec = AttentionSpec(block_size=BLOCK, num_kv_heads=8, head_size=128, dtype=torch.bfloat16)
+    group = KVCacheGroup.from_layers({"layer": EvictingManager.layer_config(spec)})
+    config.cache_config.num_gpu_blocks = blocks = MODELS["Llama-3.1-8B"].pool_tokens // BLOCK
+    scheduler = config.scheduler_config.get_scheduler_cls()(
+        config, KVCacheConfig(blocks, [], [group]), StructuredOutputManager(config), BLOCK
+    )
+    for i in range(1100):
+        params, length = SamplingParams(max_tokens=4096, ignore_eos=True), 1100 + i % 7
+        attach_plan(params, plan(capacity, length))
+        scheduler.add_request(Request(str(i), [5] * length, params, None))
+    counts = collections.deque(maxlen=128)
+    for _ in range(420):
+        output = scheduler.schedule()
+        ids = list(output.num_scheduled_tokens)
+        sampled = [[] if scheduler.requests[i].is_prefill_chunk else [7] for i in ids]
+        scheduler.update_from_output(
+            output, ModelRunnerOutput(req_ids=ids, sampled_token_ids=sampled)
+        )
+        counts.append(sum(map(len, sampled)))
+    print(f"C = {capacity}, {scheduler.rings.num_rings} rings: {statistics.mean(counts):.0f} run")
+    return statistics.mean(counts)
+
+
+@pytest.mark.parametrize(
+    ("capacity", "server", "enough"),
+    [
+        (1024, {}, True),
+        (256, {}, False),
+        (256, {"rings": 1024}, True),
+        (256, {"capacity": 256}, True),
+    ],
+)
+def test_rings_let_as_many_requests_run_as_the_blocks_do(
+    tiny, monkeypatch, capacity, server, enough
+):
+    monkeypatch.setattr(settings, "on_cpu", lambda: False)
+    allowed = min(MODELS["Llama-3.1-8B"].pool_tokens // (capacity * 9 // 8), 1024)
+    assert (mean_running(tiny(), capacity, server) >= 0.9 * allowed) == enough
