@@ -99,6 +99,13 @@ def test_counters_equal_the_sums_of_the_responses_blocks(server):
     assert metric(server, "kvevict_retention_ratio_count", policy="tova") == 5
 
 
+def test_the_memory_beside_the_cache_is_logged_and_exported(server):
+    query = 3 * 4 * 16 * 4  # layers, heads, head size, bytes
+    assert metric(server, "kvevict_query_bytes") == (32 * 64 + 512 + 1) * query
+    assert "kvevict_reserved_bytes{" in server.get("/metrics").text
+    assert server.log().count("Beside the cache it holds 2 MiB of queries (--kv-rings 32)") == 1
+
+
 def test_gauges_follow_a_request_and_return_to_zero_after_an_abort(server):
     body = {"prompt": tokens(500), "max_tokens": 3500, "ignore_eos": True, "stream": True}
     with server.stream("POST", "/v1/completions", json=body | {"kv_capacity": 100}) as response:

@@ -83,7 +83,8 @@ def occupancy() -> dashboard.Dashboard:
             "Queue",
             "Requests that wait while the pool is full would gain from a lower capacity.",
             "short",
-            {state: total(f"vllm:num_requests_{state}") for state in ("running", "waiting")},
+            {state: total(f"vllm:num_requests_{state}") for state in ("running", "waiting")}
+            | {"waiting for a ring": total("kvevict_ring_waiting_requests")},
         ),
         graph(
             "Preemptions",

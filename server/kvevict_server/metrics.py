@@ -27,6 +27,9 @@ RESIDENT = _metric(Gauge, "resident_tokens", "Tokens that running requests hold.
 LOGICAL = _metric(Gauge, "logical_tokens", "Tokens that running requests would hold in full.")
 PROTECTED = _metric(Gauge, "protected_tokens", "Tokens that running requests may not lose.")
 POOL = _metric(Gauge, "pool_tokens", "The most tokens that one request can hold.")
+QUERY_BYTES = _metric(Gauge, "query_bytes", "Memory that holds queries, on each device.")
+RESERVED_BYTES = _metric(Gauge, "reserved_bytes", "Memory kept free for cuts, on each device.")
+RING_WAITING = _metric(Gauge, "ring_waiting_requests", "Requests that wait for a query ring.")
 RETENTION = _metric(
     Histogram,
     "retention_ratio",
@@ -101,6 +104,9 @@ class Metrics:
         self.of(LOGICAL, rank).set(snapshot.logical_tokens)
         self.of(PROTECTED, rank).set(snapshot.protected_tokens)
         self.of(POOL, rank).set(snapshot.pool_tokens)
+        self.of(QUERY_BYTES, rank).set(snapshot.query_bytes)
+        self.of(RESERVED_BYTES, rank).set(snapshot.reserved_bytes)
+        self.of(RING_WAITING, rank).set(snapshot.ring_waiting_requests)
         self.of(FREED, rank).inc(snapshot.freed_blocks)
         for seconds in snapshot.eviction_seconds:
             self.of(SECONDS, rank).observe(seconds)

@@ -19,6 +19,7 @@ MAX_RESULTS = 10_000
 OCCUPANCY = (
     *("used_blocks", "free_tokens", "running_requests", "waiting_requests"),
     *("resident_tokens", "logical_tokens", "protected_tokens"),
+    *("query_bytes", "reserved_bytes", "ring_waiting_requests"),
 )
 
 
