@@ -1,5 +1,8 @@
 """`kvevict check` passes a sound engine, and notices a broken one."""
 
+import json
+import re
+
 import pytest
 
 from tests.support import processes
@@ -19,9 +22,25 @@ def check(model, *flags, **options):
 
 
 def test_a_sound_engine_passes(tiny):
-    done = check(tiny("gemma3"), "--kv-max-capacity", "32", "--max-num-batched-tokens", "128")
+    flags = ["--kv-max-capacity", "32", "--max-num-batched-tokens", "128", "--api-key", "secret"]
+    done = check(tiny("gemma3"), *flags)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "PASSED: eviction is exact" in done.stdout and "pyramidkv" in done.stdout
+    report = done.stdout.split("```")[1]
+    assert "Gemma3ForCausalLM" in report and '"max_capacity"' in report and "passed" in report
+    assert "secret" not in report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("graphs", ["FULL_AND_PIECEWISE", "FULL"])
+def test_on_a_gpu_it_checks_replayed_graphs(tiny, tmp_path, graphs):
+    env = processes.simulated_gpu(tmp_path) | {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
+    sizes = {"cudagraph_mode": graphs, "cudagraph_capture_sizes": [4, 16, 256]}
+    flags = ["--max-model-len", "512", "--max-num-seqs", "16", "-cc", json.dumps(sizes)]
+    done = check(tiny("qwen2"), *flags, "--max-num-batched-tokens", "256", env=env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(rf"graphs +{graphs}, .*steps: \d+ FULL", done.stdout)
+    assert "prefix hit" in done.stdout
 
 
 @pytest.mark.parametrize("finding", FAULTS)

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import json
 import os
 import random
 import statistics
@@ -13,10 +14,13 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from kvevict_server import bug_report
 from kvevict_server.serve import parse
 from vllm_kvevict import policies
+from vllm_kvevict.settings import DEFAULT_POLICY
 
 PROMPT, OUTPUT, CAPACITY = 200, 40, 64
+HIT = "prefix hit"
 FLOAT32_ERROR = 2e-4
 NOISE_MARGIN = 4
 """An evicted request may be this many times further from its reference than a plain one is."""
@@ -36,7 +40,7 @@ class Finding:
 
     def verdict(self, tolerance: float) -> str:
         if not self.complete:
-            return "UNCLEAR: graphs bypassed the reference; do not use cudagraph_mode FULL"
+            return "UNCLEAR: the reference did not see every token"
         if not self.error <= tolerance:
             return "FAIL: differs from the reference"
         if self.query_error > MAX_QUERY_ERROR:
@@ -60,10 +64,12 @@ def _cases(config: Any) -> dict[str, dict[str, Any]]:
     return cases | {"chunked": common | {"kv_prefill": "chunked", "kv_chunk": 48}}
 
 
-async def _generate(engine: Any, name: str, tokens: list[int], **options: Any) -> Any:
+async def _generate(
+    engine: Any, name: str, tokens: list[int], salt: str | None = None, **options: Any
+) -> Any:
     from vllm import SamplingParams
 
-    prompt = {"prompt_token_ids": tokens, "cache_salt": uuid.uuid4().hex}
+    prompt = {"prompt_token_ids": tokens, "cache_salt": salt or uuid.uuid4().hex}
     params = SamplingParams(ignore_eos=True, detokenize=False, seed=0, **options)
     return [out async for out in engine.generate(prompt, params, name, data_parallel_rank=0)][-1]
 
@@ -100,7 +106,7 @@ async def _watch_blocks(engine: Any, tokens: list[int]) -> tuple[int, int]:
     return await most({"kv_capacity": CAPACITY, "kv_policy": "streaming"}), await most({})
 
 
-async def _check(engine: Any, console: Console) -> bool:
+async def _check(engine: Any, console: Console, facts: dict[str, str]) -> bool:
     from vllm_kvevict.engine.stats import snapshots
 
     config, generator = engine.vllm_config, random.Random(0)
@@ -119,9 +125,17 @@ async def _check(engine: Any, console: Console) -> bool:
     await engine.collective_rpc("kvevict_audit", args=("start",))
     cases = _cases(config)
     options = {"max_tokens": OUTPUT, "logprobs": 0}
-    runs = [_generate(engine, n, prompt(PROMPT), extra_args=f, **options) for n, f in cases.items()]
-    results = zip(cases, await asyncio.gather(*runs), strict=True)
-    findings = [await _compare(engine, name, result) for name, result in results]
+    runs = [
+        _generate(engine, n, prompt(PROMPT), n, extra_args=f, **options) for n, f in cases.items()
+    ]
+    results = dict(zip(cases, await asyncio.gather(*runs), strict=True))
+    again, fields = results[DEFAULT_POLICY].prompt_token_ids, cases[DEFAULT_POLICY]
+    hit = await _generate(engine, HIT, again, DEFAULT_POLICY, extra_args=fields, **options)
+    if hit.num_cached_tokens:
+        results[HIT] = hit
+    worker = next(filter(None, await engine.collective_rpc("kvevict_audit", args=("describe",))))
+    facts |= bug_report.engine_facts(config, worker)
+    findings = [await _compare(engine, name, result) for name, result in results.items()]
     # A plain request's error is rounding, unless it is as large as the effect of eviction.
     noise = min(findings[0].error, statistics.median(f.unmasked for f in findings) / NOISE_MARGIN)
     tolerance = max(FLOAT32_ERROR, NOISE_MARGIN * noise)
@@ -136,16 +150,34 @@ async def _check(engine: Any, console: Console) -> bool:
     held, full = await _watch_blocks(engine, prompt(length))
     left = sum(each.used_blocks for each in (await snapshots(engine)).values())
     console.print(f"A request held {held} blocks, against {full} in full. {left} are still in use.")
-    return held < full and not left and all(f.verdict(tolerance) == "ok" for f in findings)
+    problems = [
+        f"{f.name} {verdict}" for f in findings if (verdict := f.verdict(tolerance)) != "ok"
+    ]
+    if held >= full or left:
+        problems.append("FAIL: blocks did not return to the pool")
+    if worker["graphs"] != "NONE" and not worker["steps"].keys() - {"NONE"}:
+        problems.append("UNCLEAR: graphs are on, but no evicting step replayed one")
+    worst = max(f.error for f in findings)
+    facts["result"] = "; ".join(problems) or "passed"
+    facts["error"] = f"{worst:.1e} at most, of {tolerance:.1e} allowed, in {len(findings)} requests"
+    return not problems
 
 
-async def _run(args: argparse.Namespace) -> bool:
+async def _run(args: argparse.Namespace, facts: dict[str, str]) -> bool:
     from vllm import AsyncEngineArgs
+    from vllm.usage.usage_lib import UsageContext
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    engine = AsyncLLM.from_engine_args(AsyncEngineArgs.from_cli_args(args))
+    # The context chooses the default batch sizes, and with them the graphs.
+    as_served = UsageContext.OPENAI_API_SERVER
+    engine = AsyncLLM.from_engine_args(AsyncEngineArgs.from_cli_args(args), usage_context=as_served)
     try:
-        return await _check(engine, Console(markup=False, highlight=False))
+        # The engine's process has every setting. In this one, request defaults would stop the
+        # check from sending plain requests.
+        settings = engine.vllm_config.additional_config
+        facts["eviction"] = json.dumps(ours := settings["kvevict"])
+        settings["kvevict"] = {k: ours[k] for k in ("max_window", "uneven") if k in ours}
+        return await _check(engine, Console(markup=False, highlight=False), facts)
     finally:
         engine.shutdown()
 
@@ -155,11 +187,12 @@ def main(argv: list[str]) -> None:
     args = parse("check", argv)
     args.model = args.model_tag or args.model
     args.logprobs_mode = "raw_logprobs"
-    # Request defaults would stop the check from sending plain requests, and change no worker.
-    ours = args.additional_config["kvevict"]
-    args.additional_config["kvevict"] = {k: ours[k] for k in ("max_window", "uneven") if k in ours}
-    args.additional_config["kvevict"]["window"] = 1
     print("Starting the engine. The check takes about a minute once it is up.", flush=True)
-    passed = asyncio.run(_run(args))
+    facts: dict[str, str] = {}
+    try:
+        passed = asyncio.run(_run(args, facts))
+    finally:
+        facts.setdefault("result", "stopped early; please include the error")
+        print(bug_report.block(facts), flush=True)
     print("PASSED: eviction is exact here." if passed else "NOT PASSED: see the lines above.")
     sys.exit(not passed)

@@ -4,7 +4,7 @@ It notes what each cut kept. A request's tokens are then read again as one plain
 torch's attention over unpaged keys in place of the backend's, and the evicted keys masked.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from vllm.config import CUDAGraphMode
+from vllm.platforms import current_platform
 
 from vllm_kvevict.compaction import Job
 from vllm_kvevict.engine.evictor import Evictor
@@ -36,10 +38,24 @@ class Audit:
         self.replayed: list[Cut] | None = None
         self.seen: dict[int, list[tuple[Tensor, ...]]] = defaultdict(list)
         self.num_tokens = 0
+        self.steps = Counter[str]()
+        """By graph mode, those in which something was evicted."""
+        if graphs := getattr(evictor.runner, "cudagraph_manager", None):
+            around(graphs, "dispatch")(self._dispatch)
         around(evictor, "begin")(self._begin)
         around(evictor.compactor, "run")(self._note_cuts)
         for index, layer in enumerate(evictor.layers.values()):
             around(layer.impl, "forward")(self._forward_for(index))
+
+    def _dispatch(
+        self, dispatch: Callable[..., Any], num_reqs: int, num_tokens: int, *a: Any, **k: Any
+    ) -> Any:
+        """The requests under test replay their graphs. The reference is Python, and must not."""
+        chosen = dispatch(num_reqs, num_tokens, *a, **k)
+        if self.replayed is not None:
+            return type(chosen)(CUDAGraphMode.NONE, num_tokens, num_reqs)
+        self.steps[chosen.cg_mode.name] += any(held.cut for held in self.evictor.held.values())
+        return chosen
 
     def _begin(self, begin: Callable[..., None], output: Any) -> None:
         begin(output)
@@ -86,6 +102,20 @@ class Audit:
         mask = visible.to(q.device).repeat_interleave(len(q) // kv_heads, 0)
         out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
         return out.transpose(0, 1)
+
+    def describe(self) -> dict[str, Any]:
+        """What this worker has run with."""
+        evictor = self.evictor
+        backends = {layer.attn_backend.get_name() for layer in evictor.layers.values()}
+        return {
+            "device": current_platform.get_device_name(),
+            "backends": " and ".join(sorted(backends)),
+            "kernels": type(evictor.cache).__name__,
+            "block_size": evictor.block_size,
+            "extensible": bool(evictor.config.cache_config.enable_extensible_kv_cache),
+            "graphs": evictor.config.compilation_config.cudagraph_mode.name,
+            "steps": dict(+self.steps),
+        }
 
     def replay(self, name: str) -> None:
         """Give the next request, which must run alone, the masks of the named one."""

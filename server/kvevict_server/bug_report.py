@@ -1,0 +1,52 @@
+"""The block that `kvevict check` prints for a bug report. It holds no flag's text, so no secret."""
+
+import platform
+from collections.abc import Iterator
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+PACKAGES = ("vllm-kvevict", "vllm", "torch", "triton")
+
+
+def _versions() -> Iterator[str]:
+    for package in PACKAGES:
+        try:
+            yield f"{package} {version(package)}"
+        except PackageNotFoundError:  # a CPU build has no Triton
+            continue
+    yield f"Python {platform.python_version()}"
+
+
+def engine_facts(config: Any, worker: dict[str, Any]) -> dict[str, str]:
+    """From the settings that vLLM resolved, and a worker's `Audit.describe`."""
+    model, cache, scheduler = config.model_config, config.cache_config, config.scheduler_config
+    parallel = config.parallel_config
+    switches = {
+        "async scheduling": scheduler.async_scheduling,
+        "prefix caching": cache.enable_prefix_caching,
+        "extensible cache": worker["extensible"],
+        "LoRA": config.lora_config,
+    }
+    steps = ", ".join(f"{count} {mode}" for mode, count in sorted(worker["steps"].items()))
+    return {
+        "device": f"{worker['device']}, TP {parallel.tensor_parallel_size}, "
+        f"PP {parallel.pipeline_parallel_size}, DP {parallel.data_parallel_size}",
+        "model": f"{model.architecture}, {str(model.dtype).removeprefix('torch.')}, "
+        f"{model.quantization or 'unquantized'}, {model.max_model_len} tokens",
+        "attention": f"{worker['backends']}, {worker['kernels']}, blocks of {worker['block_size']}",
+        "graphs": f"{worker['graphs']}, {config.compilation_config.mode.name}; steps: {steps}",
+        "engine": ", ".join(
+            [
+                f"{scheduler.max_num_seqs} sequences",
+                f"{scheduler.max_num_batched_tokens} tokens a step",
+            ]
+            + [name for name, on in switches.items() if on]
+        ),
+    }
+
+
+def block(facts: dict[str, str]) -> str:
+    lines = [
+        f"{name:10}{text}" for name, text in ({"versions": ", ".join(_versions())} | facts).items()
+    ]
+    return "\n".join(["For a bug report:", "```", *lines, "```"])
