@@ -7,7 +7,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 
 export VLLM_NO_USAGE_STATS ?= 1
 
-.PHONY: install serve test test-slow lint tools lock dashboards soak kvpress bench bench-peers
+.PHONY: install serve test test-slow lint tools lock dashboards soak kvpress bench bench-gpu bench-peers
 
 install: .venv/installed
 
@@ -57,6 +57,9 @@ kvpress: .venv-kvpress/installed
 
 bench: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-gpu: install
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 bench-peers: .venv-kvpress/installed .venv-openvino/installed
 	$(BIN)/python -m benchmarks.speed workloads --peers
