@@ -9,9 +9,9 @@ from functools import partial
 import torch
 from triton.testing import do_bench
 
-from vllm_kvevict.kernels.paged import PagedCache
-from vllm_kvevict.kernels.selfcheck import disagreement
-from vllm_kvevict.kernels.triton_paged import TritonCache
+from vllm_kvevict.cache.paged import PagedCache
+from vllm_kvevict.cache.selfcheck import disagreement
+from vllm_kvevict.cache.triton_paged import TritonCache
 
 LAYERS, KV_HEADS, GROUP, SIZE, PAGE, WINDOW = 8, 8, 4, 128, 16, 32
 CASES = ((1, 32768), (1, 4096), (32, 1152))

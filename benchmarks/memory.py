@@ -15,12 +15,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from vllm_kvevict import policies
-from vllm_kvevict.compaction import Compactor, Held, Job
-from vllm_kvevict.footprint import Demand, Footprint
-from vllm_kvevict.kernels import triton_paged
-from vllm_kvevict.kernels.queries import QueryStore
-from vllm_kvevict.planner import Limits, Prompt, plan_request, tokens_per_ring
-from vllm_kvevict.settings import ServerSettings, Settings
+from vllm_kvevict.cache import triton_paged
+from vllm_kvevict.cache.queries import QueryStore
+from vllm_kvevict.cut.compaction import Compactor, Held, Job
+from vllm_kvevict.cut.footprint import Demand, Footprint
+from vllm_kvevict.planning.planner import Limits, Prompt, plan_request, tokens_per_ring
+from vllm_kvevict.planning.settings import ServerSettings, Settings
 
 GIB, BLOCK, WINDOW, MAX_REQUESTS = 2**30, 64, 32, 1024
 DEVICE, ENGINE = 79.6 * GIB, 6 * GIB

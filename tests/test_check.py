@@ -47,7 +47,7 @@ def test_on_a_gpu_it_checks_replayed_graphs(tiny, tmp_path, graphs):
 @pytest.mark.slow
 def test_a_broken_engine_does_not(tiny, tmp_path, finding):
     source = (
-        f"from vllm_kvevict.kernels import paged, queries\ndef register():\n    {FAULTS[finding]}"
+        f"from vllm_kvevict.cache import paged, queries\ndef register():\n    {FAULTS[finding]}"
     )
     (tmp_path / "fault.py").write_text(source)
     env = processes.with_entry_point(tmp_path, "vllm.general_plugins", "fault = fault:register")

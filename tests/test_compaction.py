@@ -7,11 +7,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_kvevict import policies, selection
-from vllm_kvevict.compaction import Compactor, Held, Job
-from vllm_kvevict.kernels.paged import PackedCache, open_cache
-from vllm_kvevict.protection import Protection, merge
-from vllm_kvevict.schedule import Plan
+from vllm_kvevict import policies
+from vllm_kvevict.cache.paged import PackedCache, open_cache
+from vllm_kvevict.cut import selection
+from vllm_kvevict.cut.compaction import Compactor, Held, Job
+from vllm_kvevict.planning.protection import Protection, merge
+from vllm_kvevict.planning.timetable import Plan
 
 SHAPE = LAYERS, PAGES, HEADS, PAGE, WIDTH = 3, 20, 2, 8, 8
 LAYOUTS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC", "packed"]

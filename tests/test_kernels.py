@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from tests.support import processes
-from vllm_kvevict.kernels import triton_paged, triton_uneven
+from vllm_kvevict.cache import triton_paged, triton_uneven
 
 CACHE = triton_paged.TritonCache([torch.empty(2, 8, 16, 256, dtype=torch.bfloat16)])
 UNEVEN = {"UNIT": 256, "PAGE": 16, "HEADS": 8, "GROUP": 4, "SIZE": 128}

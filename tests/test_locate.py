@@ -5,8 +5,8 @@ import transformers
 
 from tests.support import models
 from vllm_kvevict.errors import SettingError
-from vllm_kvevict.locate import role_spans, text_spans
-from vllm_kvevict.protection import merge
+from vllm_kvevict.planning.locate import role_spans, text_spans
+from vllm_kvevict.planning.protection import merge
 
 CALL = {"type": "function", "function": {"name": "look_up", "arguments": {"id": 7}}}
 CHAT = [

@@ -14,15 +14,15 @@ from vllm.v1.structured_output import StructuredOutputManager
 from benchmarks import memory as counted
 from benchmarks.memory import BLOCK, MODELS, Model
 from vllm_kvevict import policies
+from vllm_kvevict.cache.paged import PagedCache
+from vllm_kvevict.cut.footprint import Demand, Footprint
 from vllm_kvevict.engine import config as settings
-from vllm_kvevict.engine import memory
-from vllm_kvevict.engine.manager import EvictingManager
 from vllm_kvevict.engine.messages import attach_plan
-from vllm_kvevict.engine.rings import Lender
-from vllm_kvevict.footprint import Demand, Footprint
-from vllm_kvevict.kernels.paged import PagedCache
-from vllm_kvevict.planner import Limits, Prompt, plan_request, tokens_per_ring
-from vllm_kvevict.settings import ServerSettings, Settings
+from vllm_kvevict.engine.scheduling.manager import EvictingManager
+from vllm_kvevict.engine.scheduling.rings import Lender
+from vllm_kvevict.engine.worker import memory
+from vllm_kvevict.planning.planner import Limits, Prompt, plan_request, tokens_per_ring
+from vllm_kvevict.planning.settings import ServerSettings, Settings
 
 
 @pytest.mark.parametrize(

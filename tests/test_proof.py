@@ -9,8 +9,8 @@ import torch
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
 from tests.support import engines
-from vllm_kvevict.engine import layers
-from vllm_kvevict.engine.proof import prove_lengths
+from vllm_kvevict.engine.worker import layers
+from vllm_kvevict.engine.worker.proof import prove_lengths
 
 
 @dataclasses.dataclass(slots=True)

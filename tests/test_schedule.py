@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_kvevict.protection import Protection, merge
-from vllm_kvevict.schedule import Plan
+from vllm_kvevict.planning.protection import Protection, merge
+from vllm_kvevict.planning.timetable import Plan
 
 spans = st.lists(st.tuples(st.integers(0, 60), st.integers(0, 60)), max_size=5)
 

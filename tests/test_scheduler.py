@@ -23,12 +23,12 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from tests.support.models import tokens
-from vllm_kvevict.engine.manager import EvictingManager
 from vllm_kvevict.engine.messages import SPILL_ROWS, Step, attach_plan
-from vllm_kvevict.engine.rings import WHOLE
+from vllm_kvevict.engine.scheduling.manager import EvictingManager
+from vllm_kvevict.engine.scheduling.rings import WHOLE
 from vllm_kvevict.errors import SettingError
-from vllm_kvevict.planner import Limits, Prompt, plan_request
-from vllm_kvevict.settings import ServerSettings, read_request
+from vllm_kvevict.planning.planner import Limits, Prompt, plan_request
+from vllm_kvevict.planning.settings import ServerSettings, read_request
 
 BLOCK, RING, SAMPLED = 16, 8, 7
 ATTENTION = AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=8, dtype=torch.float32)

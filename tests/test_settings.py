@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vllm_kvevict.errors import SettingError
-from vllm_kvevict.planner import Limits, Prompt, plan_request
-from vllm_kvevict.protection import Protection
-from vllm_kvevict.settings import REQUEST_FIELDS, read_request, read_server
+from vllm_kvevict.planning.planner import Limits, Prompt, plan_request
+from vllm_kvevict.planning.protection import Protection
+from vllm_kvevict.planning.settings import REQUEST_FIELDS, read_request, read_server
 
 
 def plan(fields, server=(), length=1000, **limits):

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from kvevict_loadtest.client import Server
 from kvevict_loadtest.errors import UserError
-from vllm_kvevict import values
+from vllm_kvevict.planning import values
 
 T = TypeVar("T")
 MAX_CONCURRENCY = 1024

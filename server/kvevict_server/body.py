@@ -3,9 +3,9 @@
 import json
 import re
 
-from vllm_kvevict.engine.exchange import Exchange
+from vllm_kvevict.engine.frontend.exchange import Exchange
 from vllm_kvevict.errors import bad_value
-from vllm_kvevict.settings import eviction_fields
+from vllm_kvevict.planning.settings import eviction_fields
 
 _WORTH_PARSING = re.compile(rb'"(?:[kK][vV][_-]|use_beam_search)')
 

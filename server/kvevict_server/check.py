@@ -17,7 +17,7 @@ from rich.table import Table
 from kvevict_server import bug_report
 from kvevict_server.serve import parse
 from vllm_kvevict import policies
-from vllm_kvevict.settings import DEFAULT_POLICY
+from vllm_kvevict.planning.settings import DEFAULT_POLICY
 
 PROMPT, OUTPUT, CAPACITY = 200, 40, 64
 HIT = "prefix hit"
@@ -94,7 +94,7 @@ async def _watch_blocks(engine: Any, tokens: list[int]) -> tuple[int, int]:
     """The most blocks that a decoding request holds after its first cut, and without eviction."""
     from vllm import SamplingParams
 
-    from vllm_kvevict.engine.stats import snapshots
+    from vllm_kvevict.engine.scheduling.stats import snapshots
 
     async def most(fields: dict[str, Any]) -> int:
         params = SamplingParams(max_tokens=OUTPUT, ignore_eos=True, extra_args=fields)
@@ -107,7 +107,7 @@ async def _watch_blocks(engine: Any, tokens: list[int]) -> tuple[int, int]:
 
 
 async def _check(engine: Any, console: Console, facts: dict[str, str]) -> bool:
-    from vllm_kvevict.engine.stats import snapshots
+    from vllm_kvevict.engine.scheduling.stats import snapshots
 
     config, generator = engine.vllm_config, random.Random(0)
     block = config.cache_config.effective_attention_block_size

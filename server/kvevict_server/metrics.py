@@ -4,9 +4,9 @@ from typing import Any
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from vllm_kvevict.engine.outputs import Generation
-from vllm_kvevict.engine.stats import Snapshot
-from vllm_kvevict.settings import REQUEST_FIELDS
+from vllm_kvevict.engine.frontend.outputs import Generation
+from vllm_kvevict.engine.scheduling.stats import Snapshot
+from vllm_kvevict.planning.settings import REQUEST_FIELDS
 
 SMALLEST_BUCKET, LARGEST_BUCKET = 16, 2**17
 ARM = ("policy", "capacity")

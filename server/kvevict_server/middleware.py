@@ -10,9 +10,9 @@ from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 
 from kvevict_server.body import read_body
 from kvevict_server.response import BlockWriter
-from vllm_kvevict.engine import exchange
-from vllm_kvevict.engine.admission import check_early
 from vllm_kvevict.engine.config import is_on
+from vllm_kvevict.engine.frontend import exchange
+from vllm_kvevict.engine.frontend.admission import check_early
 from vllm_kvevict.engine.hooks import around
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from vllm import envs
 from vllm.logger import init_logger
 
 from kvevict_server.metrics import Metrics
-from vllm_kvevict.engine.stats import Snapshot, snapshots
+from vllm_kvevict.engine.scheduling.stats import Snapshot, snapshots
 
 logger = init_logger("vllm.kvevict")
 

@@ -6,8 +6,8 @@ from dataclasses import asdict
 from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Send
 
-from vllm_kvevict.engine.exchange import Tally
-from vllm_kvevict.schedule import Usage
+from vllm_kvevict.engine.frontend.exchange import Tally
+from vllm_kvevict.planning.timetable import Usage
 
 DATA = b"data: {"
 

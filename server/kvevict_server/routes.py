@@ -11,9 +11,10 @@ from kvevict_loadtest.names import PUBLISHED
 from kvevict_server import metrics
 from kvevict_server.listing import describe
 from kvevict_server.monitor import Monitor
-from vllm_kvevict import locate, policies, values
+from vllm_kvevict import policies
 from vllm_kvevict.engine.config import limits, server_settings
-from vllm_kvevict.settings import DEFAULT_POLICY, DEFAULT_PROTECT
+from vllm_kvevict.planning import locate, values
+from vllm_kvevict.planning.settings import DEFAULT_POLICY, DEFAULT_PROTECT
 
 MAX_RESULTS = 10_000
 OCCUPANCY = (

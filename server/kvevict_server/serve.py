@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from vllm_kvevict.errors import SettingError
-from vllm_kvevict.settings import SERVER_KEYS, read_server
+from vllm_kvevict.planning.settings import SERVER_KEYS, read_server
 from vllm_kvevict.version import require_supported_vllm
 
 PLUGINS = ("kvevict", "kvevict_cpu")

@@ -10,8 +10,8 @@ from kvevict_server import routes
 from kvevict_server.metrics import Metrics
 from kvevict_server.monitor import Monitor
 from kvevict_server.shadow import Shadow
-from vllm_kvevict.engine import outputs
 from vllm_kvevict.engine.config import server_settings
+from vllm_kvevict.engine.frontend import outputs
 
 
 @contextlib.contextmanager

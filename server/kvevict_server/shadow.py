@@ -12,9 +12,9 @@ from vllm import SamplingParams
 from vllm.logger import init_logger
 
 from kvevict_server import metrics
-from vllm_kvevict.engine import exchange
-from vllm_kvevict.engine.outputs import Generation
-from vllm_kvevict.engine.stats import BACKGROUND, Snapshot, snapshots
+from vllm_kvevict.engine.frontend import exchange
+from vllm_kvevict.engine.frontend.outputs import Generation
+from vllm_kvevict.engine.scheduling.stats import BACKGROUND, Snapshot, snapshots
 
 logger = init_logger("vllm.kvevict")
 

@@ -13,7 +13,19 @@ from tests.support.models import tokens
 
 FOLDER = Path(__file__).parents[1] / "released"
 PACKAGES = ("vllm_kvevict", "kvevict_server", "kvevict_loadtest")
-POLICIES = "snapkv adakv pyramidkv restkv h2o tova quest keydiff lru streaming random".split()
+POLICIES = [
+    "snapkv",
+    "adakv",
+    "pyramidkv",
+    "restkv",
+    "h2o",
+    "tova",
+    "quest",
+    "keydiff",
+    "lru",
+    "streaming",
+    "random",
+]
 
 
 def batch(llm):

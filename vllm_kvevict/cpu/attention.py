@@ -17,9 +17,9 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
+from vllm_kvevict.cache.numba_attention import paged_attention
+from vllm_kvevict.cache.numba_support import array
 from vllm_kvevict.cpu.platform import refuse
-from vllm_kvevict.kernels.numba_attention import paged_attention
-from vllm_kvevict.kernels.numba_support import array
 
 QUERY_TILE = 256
 """Prompt queries that share one explicit mask."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 
-from vllm_kvevict.kernels.numba_support import FAST_MATH, exp
+from vllm_kvevict.cache.numba_support import FAST_MATH, exp
 
 _kernel = njit(parallel=True, fastmath=FAST_MATH, cache=True, error_model="numpy")
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from vllm_kvevict.kernels.numba_support import array
-from vllm_kvevict.kernels.numba_tile import LANES, ROWS, multiply_tile
+from vllm_kvevict.cache.numba_support import array
+from vllm_kvevict.cache.numba_tile import LANES, ROWS, multiply_tile
 
 TYPICAL_BATCH = 32
 BLOCK_FLOATS = 2**16

@@ -7,10 +7,10 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
-from vllm_kvevict.footprint import Demand
-from vllm_kvevict.planner import Limits, Prompt, plan_request, tokens_per_ring
-from vllm_kvevict.settings import ServerSettings, Settings, read_server
-from vllm_kvevict.values import MAX_TOKENS
+from vllm_kvevict.cut.footprint import Demand
+from vllm_kvevict.planning.planner import Limits, Prompt, plan_request, tokens_per_ring
+from vllm_kvevict.planning.settings import ServerSettings, Settings, read_server
+from vllm_kvevict.planning.values import MAX_TOKENS
 
 KEY = "kvevict"
 POOL_TOKENS = "kvevict_pool_tokens"

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from vllm_kvevict.footprint import SPILL_ROWS as SPILL_ROWS
-from vllm_kvevict.schedule import Plan
+from vllm_kvevict.cut.footprint import SPILL_ROWS as SPILL_ROWS
+from vllm_kvevict.planning.timetable import Plan
 
 PLAN = "kvevict_plan"
 

@@ -21,6 +21,6 @@ def __getattr__(name: str) -> type:
 
     # First, because CPU workers patch torch as they are imported.
     base = resolve_obj_by_qualname(name.removeprefix(PREFIX).replace("/", "."))
-    from vllm_kvevict.engine.worker import EvictingWorker
+    from vllm_kvevict.engine.worker.worker import EvictingWorker
 
     return type(f"Evicting{base.__name__}", (EvictingWorker, base), {})

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from vllm_kvevict.kernels.paged import PagedCache
+from vllm_kvevict.cache.paged import PagedCache
 
 
 @dataclass

@@ -3,8 +3,8 @@
 import torch
 
 from tests.support.simgpu import interpreter
-from vllm_kvevict.kernels import numba_paged, selfcheck, triton_paged
-from vllm_kvevict.kernels.paged import PagedCache
+from vllm_kvevict.cache import numba_paged, selfcheck, triton_paged
+from vllm_kvevict.cache.paged import PagedCache
 
 
 def compare(kind, dtype, size, group, queries, length, token_major):

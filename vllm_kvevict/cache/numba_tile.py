@@ -1,0 +1,57 @@
+"""The innermost step of a matrix product. numba by itself would not keep the sums in registers."""
+
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from vllm_kvevict.cache.numba_support import emit_prefetch, emit_widen
+
+ROWS, LANES = 6, 16
+"""A tile of this size fills 12 of AVX2's 16 registers."""
+
+
+@intrinsic(prefer_literal=True)
+def multiply_tile(
+    _: Any, count: Any, x: Any, first: Any, panel: Any, out: Any, column: Any, ahead: Any
+) -> Any:
+    """`out[first:][:count, column:][:, :LANES] = x[first:][:count] @ panel`.
+
+    All are contiguous, `panel` is `[depth, LANES]`, and `count` is a constant. Rows past the end
+    are left out. `ahead` is `(start, step)`: the elements from `panel` on to prefetch meanwhile.
+    """
+    if not isinstance(count, numba.types.IntegerLiteral):
+        return None
+
+    def generate(context: Any, b: Any, _: Any, args: Any) -> None:
+        left, right, result = (
+            context.make_array(kind)(context, b, args[i])
+            for kind, i in ((x, 1), (panel, 3), (out, 4))
+        )
+        height, depth = cgutils.unpack_tuple(b, left.shape)
+        start, step = cgutils.unpack_tuple(b, args[6])
+        floats, last = ir.VectorType(ir.FloatType(), LANES), b.sub(height, height.type(1))
+        rows = [b.add(args[2], height.type(i)) for i in range(count.literal_value)]
+        rows = [b.select(b.icmp_signed("<", row, last), row, last) for row in rows]
+        sums = [cgutils.alloca_once_value(b, floats(None)) for _ in rows]
+        stored = ir.VectorType(context.get_data_type(panel.dtype), LANES).as_pointer()
+
+        with cgutils.for_range(b, depth) as loop:
+            lanes = b.load(b.gep(b.bitcast(right.data, stored), [loop.index]), align=2)
+            lanes = emit_widen(b, panel.dtype, lanes)
+            emit_prefetch(b, b.gep(right.data, [b.add(start, b.mul(loop.index, step))]))
+            for row, total in zip(rows, sums, strict=True):
+                one = b.load(b.gep(left.data, [b.add(b.mul(row, depth), loop.index)]))
+                one = b.insert_element(floats(None), one, ir.IntType(32)(0))
+                each = b.shuffle_vector(one, one, ir.VectorType(ir.IntType(32), LANES)(None))
+                product = b.fmul(each, lanes, flags=["contract"])
+                b.store(b.fadd(b.load(total), product, flags=["contract"]), total)
+        for row, total in zip(rows, sums, strict=True):
+            offset = b.add(b.mul(row, b.extract_value(result.shape, 1)), args[5])
+            target = b.bitcast(b.gep(result.data, [offset]), floats.as_pointer())
+            b.store(b.load(total), target, align=4)
+
+    pair = numba.types.UniTuple(numba.int64, 2)
+    return numba.void(count, x, numba.int64, panel, out, numba.int64, pair), generate

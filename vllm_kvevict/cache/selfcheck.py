@@ -1,0 +1,50 @@
+"""Puts compiled kernels to use only once they have matched torch on this very device."""
+
+import logging
+import pkgutil
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vllm_kvevict.cache.paged import PagedCache
+
+logger = logging.getLogger("vllm.kvevict")
+
+TRITON, NUMBA = "triton_paged:TritonCache", "numba_paged:NumbaCache"
+ENTRIES, QUERIES = 1100, 5
+TOLERANCE = 0.02
+
+
+def disagreement(fast: type[PagedCache], like: PagedCache, group: int) -> float:
+    """The largest relative error on a small random pool. Running it also compiles the kernels."""
+    device, generator = like.device, torch.Generator().manual_seed(0)
+    flat = torch.randn(like.unit + 2 * ENTRIES * like.width, generator=generator).to(like.data)
+    queries = torch.randn(1, group, QUERIES, like.head_size, generator=generator).to(device)
+    places = torch.randperm(2 * ENTRIES, generator=generator).to(device).view(2, 1, -1)
+    rows, others = 1 + places * (like.width // like.unit)
+    absent = torch.arange(ENTRIES, device=device)[None] < 3
+    results = []
+    for kind in (PagedCache, fast):
+        # The offset gives this pool the real one's unit, for which the kernels are specialized.
+        cache = kind([flat.clone()[like.unit :].view(-1, 1, 1, like.width)])
+        sums = cache.attention_sum(queries / like.head_size**0.5, rows, absent)
+        cache.move(rows, torch.where(absent, rows, others), disjoint=True)
+        results.append((sums, cache.data))
+    (sums, moved), (fast_sums, fast_moved) = results
+    error = float(((fast_sums - sums).abs() / (sums + 1e-6)).max())
+    return error if torch.equal(moved, fast_moved) else torch.inf
+
+
+def accelerated(
+    cache: PagedCache, layers: Sequence[Tensor], group: int, triton: bool
+) -> PagedCache:
+    """`cache` on Triton's or numba's kernels, or as it is if they do not work here."""
+    try:
+        fast = pkgutil.resolve_name(f"{__package__}.{TRITON if triton else NUMBA}")
+        if not (error := disagreement(fast, cache, group)) <= TOLERANCE:
+            raise ArithmeticError(f"they differ from torch by {error:.1e}")
+    except Exception as problem:  # a compiler can fail in any way, and torch gives the same result
+        logger.warning("KV eviction will use torch, not its compiled kernels: %r", problem)
+        return cache
+    return fast(layers)

@@ -1,0 +1,131 @@
+# mypy: disable-error-code="no-untyped-def"
+"""Scoring and compaction on a GPU, straight from the pool's pages.
+
+Triton reads annotations as types of its own, so the kernels have none.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vllm_kvevict.cache.paged import PagedCache
+
+BLOCK_Q, BLOCK_N, BLOCK_ROWS = 64, 64, 16
+SPLIT = 1024
+"""Entries that one program normalizes over, so that a single long prompt fills the device."""
+
+
+@triton.jit
+def _logits(
+    queries, keys, real, q, n, num_rows, num_queries, length,
+    SIZE: tl.constexpr, BLOCK_D: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """`[q, n]`. The queries are those of the newest entries, once for each head of the group."""
+    d = tl.arange(0, BLOCK_D)[None, :]
+    query = tl.load(queries + q[:, None] * SIZE + d, (q[:, None] < num_rows) & (d < SIZE), 0)
+    logits = tl.dot(query, tl.trans(keys), input_precision=PRECISION)
+    seen = real[None, :] & (n[None, :] <= (length - num_queries + q % num_queries)[:, None])
+    return tl.where(seen, logits, -1e30)
+
+
+@triton.jit
+def _keys(data, rows, n, length, UNIT: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr):
+    row, d = tl.load(rows + n, n < length, -1), tl.arange(0, BLOCK_D)[None, :]
+    keys = tl.load(data + row[:, None] * UNIT + d, (row[:, None] >= 0) & (d < SIZE), 0)
+    return keys.to(tl.float32), row >= 0
+
+
+@triton.jit(do_not_specialize=["num_rows", "num_queries", "length"])
+def normalizers(
+    data, rows, queries, out, num_rows, num_queries, length,
+    UNIT: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_Q: tl.constexpr,
+    BLOCK_N: tl.constexpr, PRECISION: tl.constexpr, SPLIT: tl.constexpr,
+):  # fmt: skip
+    """Each query's log-sum-exp over one split of a head's entries."""
+    head, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    q = tl.program_id(2) * BLOCK_Q + tl.arange(0, BLOCK_Q)
+    rows, queries = rows + head * length, queries + head * num_rows * SIZE
+    peak, total = tl.full([BLOCK_Q], -1e30, tl.float32), tl.zeros([BLOCK_Q], tl.float32)
+    for first in range(split * SPLIT, tl.minimum(split * SPLIT + SPLIT, length), BLOCK_N):
+        n = first + tl.arange(0, BLOCK_N)
+        keys, real = _keys(data, rows, n, length, UNIT, SIZE, BLOCK_D)
+        logits = _logits(
+            queries, keys, real, q, n, num_rows, num_queries, length, SIZE, BLOCK_D, PRECISION
+        )
+        higher = tl.maximum(peak, tl.max(logits, 1))
+        total = total * tl.exp(peak - higher) + tl.sum(tl.exp(logits - higher[:, None]), 1)
+        peak = higher
+    out += (head * tl.num_programs(1) + split) * num_rows
+    tl.store(out + q, peak + tl.log(total), q < num_rows)
+
+
+@triton.jit(do_not_specialize=["num_rows", "num_queries", "length"])
+def column_sums(
+    data, rows, queries, norms, out, num_rows, num_queries, length,
+    UNIT: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_Q: tl.constexpr,
+    BLOCK_N: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """The attention that a block of a head's entries gets from all the queries."""
+    head, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    keys, real = _keys(data, rows + head * length, n, length, UNIT, SIZE, BLOCK_D)
+    queries += head * num_rows * SIZE
+    total = tl.zeros([BLOCK_N], tl.float32)
+    for first in range(0, num_rows, BLOCK_Q):
+        q = first + tl.arange(0, BLOCK_Q)
+        logits = _logits(
+            queries, keys, real, q, n, num_rows, num_queries, length, SIZE, BLOCK_D, PRECISION
+        )
+        norm = tl.load(norms + head * num_rows + q, q < num_rows, 1e30)
+        total += tl.sum(tl.exp(logits - norm[:, None]), 0)
+    tl.store(out + head * length + n, total, n < length)
+
+
+@triton.jit(do_not_specialize=["count"])
+def move_rows(
+    data, source, target, count,
+    UNIT: tl.constexpr, WIDTH: tl.constexpr, BLOCK_W: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+):  # fmt: skip
+    i = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    old, new = tl.load(source + i, i < count, 0), tl.load(target + i, i < count, 0)
+    w = tl.arange(0, BLOCK_W)[None, :]
+    moving = (old != new)[:, None] & (w < WIDTH)
+    tl.store(
+        data + new[:, None] * UNIT + w, tl.load(data + old[:, None] * UNIT + w, moving), moving
+    )
+
+
+class TritonCache(PagedCache):
+    def scoring_constants(self) -> dict[str, object]:
+        # TF32 holds 16-bit keys exactly, and rounds queries no more than the model did.
+        precision = "ieee" if self.data.dtype == torch.float32 or torch.version.hip else "tf32"
+        sizes = {"SIZE": self.head_size, "BLOCK_D": max(triton.next_power_of_2(self.head_size), 16)}
+        blocks = {"BLOCK_Q": BLOCK_Q if self.head_size <= 128 else BLOCK_Q // 4, "BLOCK_N": BLOCK_N}
+        return {"UNIT": self.unit, "PRECISION": precision, **sizes, **blocks}
+
+    def moving_constants(self) -> dict[str, object]:
+        blocks = {"BLOCK_W": triton.next_power_of_2(self.width), "BLOCK_ROWS": BLOCK_ROWS}
+        return {"UNIT": self.unit, "WIDTH": self.width, **blocks}
+
+    def attention_sum(self, queries: Tensor, rows: Tensor, absent: Tensor | None) -> Tensor:
+        rows = (rows if absent is None else rows.masked_fill(absent, -1)).contiguous()
+        (group, count, _), length = queries.shape[-3:], rows.shape[-1]
+        heads, splits = rows.numel() // length, triton.cdiv(length, SPLIT)
+        inputs, sizes = (self.data, rows, queries.contiguous()), (group * count, count, length)
+        constants = self.scoring_constants()
+        partial = queries.new_empty(heads, splits, group * count)
+        grid = (heads, splits, triton.cdiv(group * count, constants["BLOCK_Q"]))
+        normalizers[grid](*inputs, partial, *sizes, SPLIT=SPLIT, **constants, num_stages=1)
+        out = queries.new_empty(rows.shape)
+        column_sums[heads, triton.cdiv(length, BLOCK_N)](
+            *inputs, partial.logsumexp(1), out, *sizes, **constants, num_stages=1
+        )
+        return out.div_(group)
+
+    def move(self, source: Tensor, target: Tensor, disjoint: bool = False) -> None:
+        if not disjoint:
+            return super().move(source, target)
+        count = source.numel()
+        move_rows[(triton.cdiv(count, BLOCK_ROWS),)](
+            self.data, source.contiguous(), target.contiguous(), count, **self.moving_constants()
+        )

@@ -1,0 +1,81 @@
+# mypy: disable-error-code="no-untyped-def"
+"""The GPU kernel for `cache.uneven`. Triton reads annotations as types of its own."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vllm_kvevict.cache.paged import PagedCache
+
+
+@triton.jit(do_not_specialize=["layer"])
+def uneven_attention(
+    query, out, data, origins, table, extents, tokens, layer, scale,
+    query_stride, query_head_stride, out_stride, table_stride, extents_stride, tokens_stride,
+    page_stride, slot_stride,
+    UNIT: tl.constexpr, PAGE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
+    SIZE: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr,
+    columns=None,
+):  # fmt: skip
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    added = tl.load(tokens + 3 * tokens_stride + token)
+    if added == 0:
+        return
+    own = layer * HEADS + head
+    extent = extents + tl.load(tokens + token) * extents_stride + 2 * own
+    start, count = tl.load(extent), tl.load(extent + 1)
+    table += tl.load(tokens + tokens_stride + token) * table_stride
+    capacity = tl.load(tokens + 2 * tokens_stride + token)
+
+    g, d = tl.arange(0, BLOCK_G)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    wanted = (g < GROUP) & (d < SIZE)
+    q = tl.load(
+        query + token * query_stride + (head * GROUP + g) * query_head_stride + d, wanted, 0
+    )
+    peak = tl.full([BLOCK_G], float("-inf"), tl.float32)
+    total = tl.zeros([BLOCK_G], tl.float32)
+    sums = tl.zeros([BLOCK_G, BLOCK_D], tl.float32)
+    for first in range(0, count + added, BLOCK_N):
+        i = first + tl.arange(0, BLOCK_N)
+        real = i < count + added
+        host = tl.where(i < count, (start + i) // capacity, own)
+        slot = tl.where(i < count, (start + i) % capacity, capacity + i - count)
+        column = slot // PAGE
+        if columns is not None:
+            column += tl.load(columns + host // HEADS, real, 0)
+        page = tl.load(table + column, real, 0).to(tl.int64)
+        row = tl.load(origins + host, real, 0) + page * page_stride + slot % PAGE * slot_stride
+        entry, inside = data + row[:, None] * UNIT + d, real[:, None] & (d < SIZE)
+        logits = tl.dot(q, tl.trans(tl.load(entry, inside, 0)), input_precision="ieee") * scale
+        logits = tl.where(real[None, :], logits, float("-inf"))
+        higher = tl.maximum(peak, tl.max(logits, 1))
+        weights, shrink = tl.exp(logits - higher[:, None]), tl.exp(peak - higher)
+        values = tl.load(entry + SIZE, inside, 0)
+        sums *= shrink[:, None]
+        sums += tl.dot(weights.to(values.dtype), values, input_precision="ieee")
+        peak, total = higher, total * shrink + tl.sum(weights, 1)
+    tl.store(
+        out + token * out_stride + (head * GROUP + g) * SIZE + d, sums / total[:, None], wanted
+    )
+
+
+def attend(
+    cache: PagedCache,
+    layer: int,
+    table: Tensor,
+    extents: Tensor,
+    tokens: Tensor,
+    query: Tensor,
+    scale: float,
+    out: Tensor,
+    columns: Tensor | None = None,
+) -> None:
+    group = query.shape[1] // cache.kv_heads
+    uneven_attention[len(query), cache.kv_heads](
+        query, out, cache.data, cache.origins, table, extents, tokens, layer, scale,
+        *query.stride()[:2], out.stride(0), table.stride(0), extents.stride(0), tokens.stride(0),
+        cache.page_stride, cache.slot_stride,
+        UNIT=cache.unit, PAGE=cache.page_size, HEADS=cache.kv_heads, GROUP=group,
+        SIZE=cache.head_size, BLOCK_G=max(triton.next_power_of_2(group), 16),
+        BLOCK_D=max(triton.next_power_of_2(cache.head_size), 16), BLOCK_N=32, columns=columns,
+    )  # fmt: skip

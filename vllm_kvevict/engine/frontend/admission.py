@@ -1,0 +1,127 @@
+"""Plans each request in vLLM's front end, where a bad one can still be refused."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
+from vllm.utils import length_from_prompt_token_ids_or_embeds
+from vllm.v1.engine import EngineCoreReadyResponse
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.core_client import MPClient
+from vllm.v1.engine.input_processor import InputProcessor
+
+from vllm_kvevict.engine.config import POOL_TOKENS, is_on, limits, server_settings
+from vllm_kvevict.engine.frontend import exchange, outputs, prompts
+from vllm_kvevict.engine.hooks import around
+from vllm_kvevict.engine.messages import attach_plan
+from vllm_kvevict.errors import SettingError, bad_value
+from vllm_kvevict.planning.planner import Prompt, output_limit, plan_request
+from vllm_kvevict.planning.settings import REQUEST_FIELDS, eviction_fields, read_request
+from vllm_kvevict.planning.timetable import Plan
+
+SWITCHED_OFF = (
+    "KV eviction is not switched on. Start the server with `kvevict serve`, or with "
+    """--additional-config '{"kvevict": {}}'; offline, pass additional_config={"kvevict": {}}"""
+)
+FULL_CACHE = "Send kv_policy='none' to keep the full cache"
+
+
+@functools.cache
+def install() -> None:
+    prompts.install()
+    outputs.install()
+
+    @around(MPClient, "_apply_ready_response")
+    def _(apply: Callable[..., None], self: MPClient, payload: bytes) -> None:
+        apply(self, payload)
+        if payload and is_on(self.vllm_config):
+            info = msgspec.msgpack.decode(payload, type=EngineCoreReadyResponse).cache_config_info
+            cache, tokens = self.vllm_config.cache_config, int(info[POOL_TOKENS])
+            setattr(cache, POOL_TOKENS, min(tokens, getattr(cache, POOL_TOKENS, tokens)))
+
+    @around(InputProcessor, "process_inputs")
+    def _(
+        process: Callable[..., Any], self: Any, request_id: str, prompt: Any, *args: Any, **kw: Any
+    ) -> Any:
+        request = process(self, request_id, prompt, *args, **kw)
+        if (params := request.sampling_params) is not None:  # the request's own copy
+            plan, params.max_tokens = _admit(self, prompts.of_request(request, prompt), params)
+            params.min_tokens = min(params.min_tokens, params.max_tokens)
+            attach_plan(params, plan)
+        return request
+
+    @around(AsyncLLM, "generate")
+    def _(
+        generate: Callable[..., Any],
+        self: Any,
+        prompt: Any,
+        sampling_params: Any,
+        *a: Any,
+        **k: Any,
+    ) -> Any:
+        check_early(self, prompt, sampling_params)
+        return generate(self, prompt, sampling_params, *a, **k)
+
+
+def check_early(engine: AsyncLLM, prompt: Any, params: SamplingParams) -> None:
+    """Refuse a request now: `generate` only runs after a stream has answered 200."""
+    if exchange.current.get() and isinstance(prompt, dict) and "type" in prompt:
+        source = prompts.of_input(prompt)
+        if source.token_ids or source.embeds is not None:  # else vLLM has a better message
+            _admit(engine.input_processor, source, params)
+
+
+def _admit(
+    processor: InputProcessor, source: prompts.Source, params: SamplingParams
+) -> tuple[Plan | None, int]:
+    """A request's plan and output limit."""
+    http = exchange.current.get() or exchange.Exchange()
+    try:
+        if http.error:
+            raise http.error
+        fields = eviction_fields(params.extra_args) | http.fields
+        if not is_on(processor.vllm_config):
+            for name in fields.keys() & REQUEST_FIELDS.keys():
+                raise bad_value(name, fields[name], SWITCHED_OFF)
+            return None, params.max_tokens
+        if http.full_cache:
+            return None, params.max_tokens
+        plan, limit = _plan(processor, source, fields, params)
+        if plan and http.beam_search:
+            raise bad_value("use_beam_search", True, f"beam search cannot evict. {FULL_CACHE}")
+        return plan, limit
+    except SettingError as error:
+        http.refused_field = error.field
+        raise VLLMValidationError(str(error), parameter=error.field) from None
+
+
+def _plan(
+    processor: InputProcessor,
+    source: prompts.Source,
+    fields: dict[str, Any],
+    params: SamplingParams,
+) -> tuple[Plan | None, int]:
+    config = processor.vllm_config
+    model, server, asked = config.model_config, server_settings(config), read_request(fields)
+    length = length_from_prompt_token_ids_or_embeds(source.token_ids, source.embeds)
+    room = max(model.max_model_len - length, 1)
+    scored = params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
+    prompt = Prompt(
+        num_tokens=length,
+        max_output_tokens=min(params.max_tokens or room, room),
+        open_ended=(params.max_tokens or room) >= room,
+        # A probe swaps plain token ids for others, unscored, and is then undone. A recurrent
+        # state cannot be undone.
+        can_probe=not (source.has_media or source.embeds is not None or scored or model.is_hybrid),
+        locate=lambda settings: prompts.locate(processor.renderer, source, settings, asked),
+    )
+    engine = limits(config, server)
+    plan = plan_request(asked, server, engine, prompt)
+    if plan and source.streamed:
+        raise SettingError("kv_capacity", f"Streaming input cannot evict. {FULL_CACHE}")
+    if plan and source.has_media and model.is_mm_prefix_lm:
+        raise SettingError("kv_capacity", f"Bidirectional image tokens cannot evict. {FULL_CACHE}")
+    return plan, output_limit(plan, engine, prompt)

@@ -1,0 +1,175 @@
+"""A block manager that allocates for the entries a request holds, not the tokens it has seen."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.utils.math_utils import cdiv
+from vllm.v1.core import kv_cache_planning
+from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+
+from vllm_kvevict import policies
+from vllm_kvevict.engine.hooks import around
+from vllm_kvevict.planning.timetable import Plan
+
+
+@dataclass
+class Progress:
+    """How far through its plan a request has been scheduled."""
+
+    plan: Plan
+    last_cut: int = 0
+    evicted: int = 0
+    due: int = 0
+    """Where the step before the next cut ends: at the cut, or after its probe."""
+    accumulated: int = 0
+    """The first query that the policy has yet to accumulate."""
+    ring_from: int | None = None
+    """A step that computes this position, or a later one, needs a query ring."""
+
+    def __post_init__(self) -> None:
+        self.accumulated = self.plan.history_from or 0
+        self.advance(0)
+
+    def advance(self, cut: int) -> None:
+        upcoming = self.plan.next_cut(cut)
+        self.last_cut, self.evicted = cut, self.plan.evicted(cut)
+        self.due = upcoming + self.plan.probe_at(upcoming)
+        self.ring_from = self.plan.first_query(upcoming)
+
+
+def tokens_in(pool: Any) -> int:
+    """The entries that a `KVCacheConfig` would hold if the evicting layers had all its blocks."""
+    groups = [group for group in pool.kv_cache_groups if group.manager_cls is EvictingManager]
+    return pool.num_blocks * groups[0].block_size // len(groups)
+
+
+@around(kv_cache_planning, "shrink_kv_cache_configs")
+def _(shrink: Callable[..., None], vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+    """An extensible pool is checked again after warm-up. It is still being sized then."""
+    cache = vllm_config.cache_config
+    capacity, cache.num_gpu_blocks = cache.num_gpu_blocks, None
+    try:
+        shrink(vllm_config, *args, **kwargs)
+    finally:
+        cache.num_gpu_blocks = capacity
+
+
+class EvictingManager(FullAttentionManager):
+    """Until its first cut a request's blocks are ordinary, and may be shared and published.
+
+    From then on its leading blocks are rewritten. So before that cut, each one is either withdrawn
+    from the prefix cache or, if others may read it, paired with a fresh block that takes its place.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.progress: dict[str, Progress] = {}
+        """Replaced by the scheduler's own dictionary."""
+        self.freed_blocks = 0
+        self._replacements: dict[str, dict[int, KVCacheBlock]] = {}
+
+    @classmethod
+    def max_allocated_blocks_per_request(
+        cls, config: Any, block_size: int, dcp_sharded: bool, vllm_config: Any
+    ) -> int:
+        """Lift the start-up check that the pool holds `max_model_len` tokens.
+
+        Once the pool has been sized, and for `--max-model-len auto`, vLLM gets the usual answer.
+        """
+        sizing = vllm_config.cache_config.num_gpu_blocks is None
+        if sizing and vllm_config.model_config.original_max_model_len != -1:
+            return 1
+        return super().max_allocated_blocks_per_request(
+            config, block_size, dcp_sharded, vllm_config
+        )
+
+    def _rewritten(self, plan: Plan) -> range:
+        """The indices of the blocks that cuts write to."""
+        if not self.enable_caching:
+            return range(0)
+        untouched = 0 if policies.get(plan.policy).uneven else plan.protection.prefix
+        return range(untouched // self.block_size, cdiv(plan.kept(plan.first_cut), self.block_size))
+
+    def _to_replace(self, request_id: str, plan: Plan, hits: Sequence[KVCacheBlock]) -> list[int]:
+        if plan.keep_cached:
+            return list(self._rewritten(plan))
+        others = [block.ref_cnt - 1 for block in self.req_to_blocks.get(request_id, ())]
+        others += [block.ref_cnt for block in hits]
+        return [i for i in self._rewritten(plan) if i < len(others) and others[i]]
+
+    def get_num_blocks_to_allocate(
+        self,
+        request_id: str,
+        num_tokens: int,
+        new_computed_blocks: Sequence[KVCacheBlock],
+        *args: Any,
+        **kwargs: Any,
+    ) -> int:
+        def needed(num_entries: int) -> int:
+            return super(EvictingManager, self).get_num_blocks_to_allocate(
+                request_id, num_entries, new_computed_blocks, *args, **kwargs
+            )
+
+        if (progress := self.progress.get(request_id)) is None:
+            return needed(num_tokens)
+        if progress.last_cut or num_tokens < progress.due:
+            return needed(num_tokens - progress.evicted)
+        plan = progress.plan
+        at_cut = needed(progress.due) + len(self._to_replace(request_id, plan, new_computed_blocks))
+        # Only the admission check looks past a cut: it asks about all the tokens known so far.
+        return max(at_cut, needed(plan.peak(num_tokens))) if num_tokens > progress.due else at_cut
+
+    def allocate_new_blocks(
+        self, request_id: str, num_tokens: int, num_tokens_main_model: int
+    ) -> list[KVCacheBlock]:
+        if (progress := self.progress.get(request_id)) is None:
+            return super().allocate_new_blocks(request_id, num_tokens, num_tokens_main_model)
+        if not progress.last_cut and num_tokens == progress.due:
+            self._prepare_first_cut(request_id, progress.plan)
+        num_entries = num_tokens - progress.evicted
+        return super().allocate_new_blocks(request_id, num_entries, num_entries)
+
+    def _prepare_first_cut(self, request_id: str, plan: Plan) -> None:
+        shared = self._to_replace(request_id, plan, ())
+        fresh = self.block_pool.get_new_blocks(len(shared))
+        self._replacements[request_id] = replacements = dict(zip(shared, fresh, strict=True))
+        if self.records_new_block_ids:
+            self.new_block_ids.extend(block.block_id for block in fresh)
+        blocks = zip(
+            self._rewritten(plan),
+            self.req_to_blocks[request_id][self._rewritten(plan).start :],
+            strict=False,
+        )
+        self.block_pool.evict_blocks({b.block_id for i, b in blocks if i not in replacements})
+
+    def cache_blocks(self, request: Any, *args: Any, **kwargs: Any) -> None:
+        if progress := self.progress.get(request.request_id):
+            in_place = request.request_id in self._replacements and not progress.plan.keep_cached
+            if progress.last_cut or in_place:
+                return
+        super().cache_blocks(request, *args, **kwargs)
+
+    def block_ids(self, request_id: str) -> list[int]:
+        return [block.block_id for block in self.req_to_blocks[request_id]]
+
+    def cut(self, request_id: str, capacity: int) -> bool:
+        """Shrink a request to `capacity` entries. Returns whether any kept block was replaced.
+
+        The blocks go back to the pool at once, although the step that reads them has yet to run.
+        That is safe because only a later step can be given them, and workers run steps in order.
+        """
+        blocks = self.req_to_blocks[request_id]
+        replacements = self._replacements.pop(request_id, {})
+        num_kept = cdiv(capacity, self.block_size)
+        released = [*(blocks[i] for i in replacements), *blocks[num_kept:]]
+        self.freed_blocks += len(blocks) - num_kept
+        blocks[:] = [replacements.get(i, blocks[i]) for i in range(num_kept)]
+        # In reverse, so that a cached prompt loses its end first.
+        self.block_pool.free_blocks(reversed(released))
+        return bool(replacements)
+
+    def pop_blocks_for_free(self, request_id: str) -> list[KVCacheBlock]:
+        unused = self._replacements.pop(request_id, {})
+        return [*super().pop_blocks_for_free(request_id), *unused.values()]

@@ -1,0 +1,33 @@
+"""Reads the end of a prompt early, so that a chunk is scored by what the question will ask.
+
+The runner is told that the prompt's last tokens directly follow the chunk. Once the cut is made,
+it is sent the request again, as vLLM does for streaming input, and resumes at the chunk's end.
+"""
+
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.request import Request
+
+from vllm_kvevict.engine.scheduling.manager import Progress
+
+
+def insert(new: NewRequestData, progress: Progress) -> None:
+    """Put the next cut's probe, if it has one, into the tokens that the runner will read."""
+    plan = progress.plan
+    cut = plan.next_cut(progress.last_cut)
+    if length := plan.probe_at(cut):
+        tokens = new.prefill_token_ids = list(new.prefill_token_ids)
+        tokens[cut : cut + length] = tokens[plan.prompt_tokens - length : plan.prompt_tokens]
+
+
+def undo(
+    output: SchedulerOutput, request: Request, progress: Progress, blocks: tuple[list[int], ...]
+) -> None:
+    """Turn a running request's entry in `output` into a new one that resumes at its last cut."""
+    cached = output.scheduled_cached_reqs
+    index = cached.req_ids.index(request.request_id)
+    for column in vars(cached).values():
+        del column[index : index + 1]
+    new = NewRequestData.from_request(request, blocks, request.prefill_token_ids)
+    new.num_computed_tokens = progress.last_cut
+    insert(new, progress)
+    output.scheduled_new_reqs.append(new)

@@ -1,1 +1,0 @@
-"""Reading, moving and attending to entries in a paged cache."""

@@ -1,0 +1,198 @@
+"""Turns settings and a prompt into a plan, or says why the server cannot run them."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from vllm_kvevict import policies
+from vllm_kvevict.errors import SettingError, bad_value
+from vllm_kvevict.planning.protection import Protection, Span, merge
+from vllm_kvevict.planning.settings import DEFAULT_POLICY, DEFAULT_PROTECT, ServerSettings, Settings
+from vllm_kvevict.planning.timetable import Plan
+from vllm_kvevict.policies import History, Policy
+
+MIN_RETAINED = 64
+MIN_CHUNK = 16
+DEFAULT_CHUNK = 256
+TYPICAL_CAPACITY, TYPICAL_WINDOW = 1024, 32
+PROBE_TOKENS = 32
+PROBE_WINDOW = 16
+"""The default window with a probe, whose first tokens are seldom part of the question."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the engine can do for a request that has it to itself."""
+
+    pool_tokens: int
+    block_size: int
+    max_window: int
+    uneven: bool
+    pipeline_parallel: bool = False
+
+
+@dataclass(frozen=True)
+class Prompt:
+    num_tokens: int
+    max_output_tokens: int
+    open_ended: bool = False
+    """The request set no output limit of its own, so it may be stopped where the pool ends."""
+    can_probe: bool = True
+    locate: Callable[[Settings], Iterable[Span]] = lambda settings: ()
+    """Finds the tokens that `protect_text` and `protect_roles` name."""
+
+    @property
+    def max_tokens(self) -> int:
+        """The most tokens ever computed: the last one sampled is not fed back."""
+        return self.num_tokens + self.max_output_tokens - 1
+
+
+def plan_request(
+    asked: Settings, server: ServerSettings, limits: Limits, prompt: Prompt
+) -> Plan | None:
+    """The plan for one prompt, or `None` if it keeps its whole cache."""
+    settings = asked.over(server.defaults)
+    capacity = _capacity(asked, settings, server.max_capacity, prompt)
+    if capacity is None:
+        _require_room(prompt.max_tokens, prompt, limits, None)
+        return None
+
+    policy = _policy(settings.policy or DEFAULT_POLICY, limits)
+    protection = _protection(settings, capacity, prompt)
+    window = policy.default_window(capacity) if settings.window is None else settings.window
+    window = min(window, capacity - protection.num_fixed)
+    if (num_queries := policy.num_queries(window)) > limits.max_window:
+        problem = f"this server remembers {limits.max_window} queries; see --kv-max-window"
+        raise bad_value("kv_window", window, problem)
+    if server.max_capacity and (asked.interval or 0) > (most := max(server.max_capacity, 16)):
+        raise bad_value("kv_interval", asked.interval, f"at most {most}; see --kv-max-capacity")
+
+    plan = Plan(
+        policy=policy.name,
+        capacity=capacity,
+        prompt_tokens=prompt.num_tokens,
+        interval=_interval(settings, capacity),
+        protection=protection,
+        window=window,
+        pool=settings.pool or policy.pool,
+        num_queries=num_queries,
+        history_from={History.ALL: 0, History.OUTPUT: prompt.num_tokens}.get(policy.history),
+    )
+    too_long = prompt.num_tokens > limits.pool_tokens
+    if settings.prefill == "chunked" or (too_long and settings.prefill != "full"):
+        probe = max(PROBE_TOKENS, num_queries) if num_queries and prompt.can_probe else 0
+        fitting = min(max(DEFAULT_CHUNK, capacity), limits.pool_tokens - capacity - probe)
+        plan = replace(plan, chunk=settings.chunk or max(fitting, MIN_CHUNK), probe=probe)
+        if probe and plan.num_early_cuts and settings.window is None and window > PROBE_WINDOW:
+            plan = replace(plan, window=PROBE_WINDOW, num_queries=policy.num_queries(PROBE_WINDOW))
+    _require_room(plan.peak(prompt.max_tokens), prompt, limits, plan)
+
+    cut = plan.first_cut
+    blocks = sum(
+        math.ceil(n / limits.block_size) for n in (cut + plan.probe_at(cut), plan.kept(cut))
+    )
+    room_to_copy = blocks * limits.block_size <= limits.pool_tokens
+    return replace(plan, keep_cached=room_to_copy and prompt.num_tokens > capacity)
+
+
+def _interval(settings: Settings, capacity: int) -> int:
+    return settings.interval or max(16, capacity // 8)
+
+
+def tokens_per_ring(defaults: Settings, max_window: int) -> float:
+    """`Demand.tokens_per_ring`, for a server's default request.
+
+    That counts as having no more than the typical capacity, since clients may name their own.
+    """
+    capacity = min(defaults.capacity or TYPICAL_CAPACITY, TYPICAL_CAPACITY)
+    interval = _interval(defaults, capacity)
+    policy = policies.registry().get(defaults.policy or "") or policies.get(DEFAULT_POLICY)
+    window = max(defaults.window or 0, min(TYPICAL_WINDOW, max_window))
+    share = min(window / interval, 1) if policy.history is History.NONE else 1
+    return (capacity + interval) / share
+
+
+def _exact(share: float) -> Fraction:
+    """The share as it was written, so that 0.29 of 100 is 29."""
+    return Fraction(str(share))
+
+
+def _capacity(asked: Settings, settings: Settings, limit: int | None, prompt: Prompt) -> int | None:
+    over_limit = f"this server keeps at most {limit} entries a request (--kv-max-capacity)"
+    if settings.policy == policies.NONE:
+        if limit:
+            raise bad_value("kv_policy", policies.NONE, over_limit)
+        return None
+    capacity = settings.capacity or limit
+    if settings.retention:
+        retained = math.ceil(_exact(settings.retention) * prompt.num_tokens)
+        if limit and asked.retention and retained > limit:
+            raise bad_value("kv_retention", asked.retention, f"keeps {retained}, but {over_limit}")
+        capacity = min(max(retained, MIN_RETAINED), limit or MIN_RETAINED + retained)
+    if capacity is None and asked.policy:
+        problem = "needs kv_capacity or kv_retention, as this server has no default capacity"
+        raise bad_value("kv_policy", asked.policy, problem)
+    if capacity and limit and capacity > limit:
+        raise bad_value("kv_capacity", capacity, over_limit)
+    return capacity
+
+
+def _policy(name: str, limits: Limits) -> Policy:
+    policy = policies.get(name)
+    if policy.uneven and not limits.uneven:
+        raise bad_value("kv_policy", name, "needs a server started with --kv-uneven")
+    if policy.across_layers and limits.pipeline_parallel:
+        problem = "moves entries between layers, so it needs --pipeline-parallel-size 1"
+        raise bad_value("kv_policy", name, problem)
+    return policy
+
+
+def _protection(settings: Settings, capacity: int, prompt: Prompt) -> Protection:
+    share = DEFAULT_PROTECT if settings.protect is None else settings.protect
+    each_end = max(4, math.floor(_exact(share) * capacity)) if share else 0
+    prefix = each_end if settings.protect_prefix is None else settings.protect_prefix
+    suffix = each_end if settings.protect_suffix is None else settings.protect_suffix
+    length = prompt.num_tokens
+    for span in settings.protect_spans or ():
+        if span[1] > length:
+            raise bad_value("kv_protect_spans", list(span), f"the prompt has only {length} tokens")
+    tail = (max(length - (settings.protect_tail or 0), 0), length)
+    spans = [(0, prefix), tail, *(settings.protect_spans or ()), *prompt.locate(settings)]
+    protection = Protection(merge(spans), suffix)
+    if (needed := protection.num_fixed + suffix) > capacity:
+        named = [f"kv_{k}" for k, v in vars(settings).items() if k.startswith("protect_") and v]
+        raise SettingError(
+            named[-1] if named else "kv_protect",
+            f"protection ({', '.join([f'kv_protect={share:g}', *named])}) covers {needed} tokens, "
+            f"more than kv_capacity={capacity}: {prefix} at the start, {suffix} at the end and "
+            f"{needed - prefix - suffix} between. Raise the capacity or protect less",
+        )
+    return protection
+
+
+def _require_room(peak: int, prompt: Prompt, limits: Limits, plan: Plan | None) -> None:
+    """Refuse a request that would wait for ever because even the empty pool cannot hold it."""
+    room = limits.pool_tokens
+    if peak <= room or (prompt.open_ended and prompt.num_tokens <= room and _uncut(plan, room)):
+        return
+    problem = f"the request could hold {peak} tokens at once, but the KV pool holds {room}"
+    if plan is None:
+        remedy = "Set kv_capacity, or shorten the prompt or max_tokens"
+        raise SettingError("kv_capacity", f"without eviction {problem}. {remedy}")
+    if prompt.num_tokens > room and not plan.chunk:
+        raise bad_value("kv_prefill", "full", f"{problem}. Use 'chunked' or 'auto'")
+    sizes = f"kv_interval={plan.interval}" + (f" or kv_chunk={plan.chunk}" if plan.chunk else "")
+    raise bad_value("kv_capacity", plan.capacity, f"{problem}. Lower it, or {sizes}")
+
+
+def _uncut(plan: Plan | None, num_tokens: int) -> bool:
+    return plan is None or plan.first_cut > num_tokens
+
+
+def output_limit(plan: Plan | None, limits: Limits, prompt: Prompt) -> int:
+    """The output limit of an accepted request: its own, or what is left of the pool."""
+    peak = plan.peak(prompt.max_tokens) if plan else prompt.max_tokens
+    if peak <= limits.pool_tokens:
+        return prompt.max_output_tokens
+    return limits.pool_tokens - prompt.num_tokens + 1

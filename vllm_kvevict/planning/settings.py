@@ -1,0 +1,132 @@
+"""What a request or an operator asked for, checked and in one spelling."""
+
+import difflib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from vllm_kvevict import policies
+from vllm_kvevict.errors import SettingError, bad_value
+from vllm_kvevict.planning import values
+from vllm_kvevict.planning.protection import Span
+
+DEFAULT_POLICY = "snapkv"
+DEFAULT_PROTECT = 0.1
+VLLM_FIELDS = frozenset({"kv_transfer_params", "kv_cache_report_mode"})
+
+
+def _about(read: Callable[[Any], Any], summary: str, *, per_prompt: bool = False) -> dict[str, Any]:
+    return {"read": read, "summary": summary, "per_prompt": per_prompt}
+
+
+def _setting(read: Callable[[Any], Any], summary: str, *, per_prompt: bool = False) -> Any:
+    return field(default=None, metadata=_about(read, summary, per_prompt=per_prompt))
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The request fields, without their `kv_` prefix. `None` means not named."""
+
+    capacity: int | None = _setting(values.whole(1), "entries kept per layer and KV head")
+    retention: float | None = _setting(
+        values.share(1, allow_zero=False), "the capacity as a share of the prompt"
+    )
+    policy: str | None = _setting(policies.canonical, "which entries to keep")
+    protect: float | None = _setting(values.share(0.5), "share of the capacity kept at each end")
+    protect_prefix: int | None = _setting(values.whole(0), "first tokens that always stay")
+    protect_suffix: int | None = _setting(values.whole(0), "most recent tokens that always stay")
+    protect_tail: int | None = _setting(values.whole(0), "last prompt tokens that always stay")
+    protect_spans: tuple[Span, ...] | None = _setting(values.spans, "token ranges", per_prompt=True)
+    protect_text: tuple[str, ...] | None = _setting(values.texts, "strings", per_prompt=True)
+    protect_roles: tuple[str, ...] | None = _setting(values.roles, "roles whose messages stay")
+    interval: int | None = _setting(values.whole(1), "growth past the capacity between evictions")
+    prefill: str | None = _setting(
+        values.choice("auto", "full", "chunked"), "auto, full or chunked: how a prompt is read"
+    )
+    chunk: int | None = _setting(values.whole(16), "growth past the capacity in a chunked prefill")
+    window: int | None = _setting(values.whole(0), "the policy's own recent window")
+    pool: int | None = _setting(values.whole(1, 1024), "the policy's pooling width")
+
+    def over(self, defaults: "Settings") -> "Settings":
+        """These settings, with `defaults` wherever they are silent."""
+        named = {name: value for name, value in vars(self).items() if value is not None}
+        if self.capacity or self.retention:
+            defaults = replace(defaults, capacity=None, retention=None)
+            if defaults.policy == policies.NONE:
+                defaults = replace(defaults, policy=None)
+        if self.protect is not None:
+            defaults = replace(defaults, protect_prefix=None, protect_suffix=None)
+        return replace(defaults, **named)
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    """The `kvevict` entry of vLLM's `additional_config`."""
+
+    defaults: Settings = Settings()
+    max_capacity: int | None = _setting(values.whole(1), "the most that any request may keep")
+    max_window: int | None = _setting(
+        values.whole(1, 1024), "queries remembered per request, which bounds kv_window"
+    )
+    uneven: bool | None = _setting(values.switch, "let heads and layers hold different counts")
+    shadow_rate: float | None = _setting(
+        values.share(1), "share of evicted answers that are re-read with the full cache"
+    )
+    rings: int | None = _setting(
+        values.whole(1), "requests that can remember queries at once; by default sized to the pool"
+    )
+
+
+REQUEST_FIELDS = {f"kv_{f.name}": f.metadata for f in fields(Settings)}
+SERVER_KEYS = {
+    f.name: f.metadata
+    for f in (*fields(Settings), *fields(ServerSettings))
+    if f.metadata and not f.metadata["per_prompt"]
+}
+
+
+def eviction_fields(args: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The entries of `args` that are meant for this plugin, misspelt ones included."""
+    return {
+        name: value
+        for name, value in (args or {}).items()
+        if str(name).lower().startswith(("kv_", "kv-")) and name not in VLLM_FIELDS
+    }
+
+
+def _read(given: Mapping[str, Any], known: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    read = {}
+    for name, value in given.items():
+        if name not in known:
+            shown = str(name)[:64].encode(errors="backslashreplace").decode()
+            near = difflib.get_close_matches(shown.lower(), known, n=1)
+            hint = f"Did you mean {near[0]}? " if near else ""
+            raise bad_value(shown, value, f"unknown name. {hint}Known: {', '.join(known)}")
+        if value is not None:
+            try:
+                read[name.removeprefix(prefix)] = known[name]["read"](value)
+            except ValueError as error:
+                raise bad_value(name, value, str(error)) from None
+    if "capacity" in read and "retention" in read:
+        other = f"{prefix}capacity={read['capacity']}"
+        raise bad_value(f"{prefix}retention", read["retention"], f"give this or {other}, not both")
+    return read
+
+
+def read_request(args: Mapping[str, Any] | None) -> Settings:
+    """Read the `kv_*` entries of `vllm_xargs` or `extra_args`."""
+    return Settings(**_read(eviction_fields(args), REQUEST_FIELDS, "kv_"))
+
+
+def read_server(config: object) -> ServerSettings:
+    if not isinstance(config, Mapping):
+        raise bad_value("kvevict", config, 'must be an object, such as {} or {"capacity": 1024}')
+    read = _read(config, SERVER_KEYS, "")
+    defaults = Settings(**{f.name: read.pop(f.name) for f in fields(Settings) if f.name in read})
+    server = ServerSettings(defaults, **read)
+    if limit := server.max_capacity:
+        if (defaults.capacity or 0) > limit:
+            raise bad_value("capacity", defaults.capacity, f"must not exceed max_capacity={limit}")
+        if defaults.policy == policies.NONE:
+            raise SettingError("policy", "policy='none' cannot be the default under max_capacity")
+    return server
