@@ -1,5 +1,5 @@
 # For `promtool test rules`. In each test one engine or arm must alert, and the others must not.
-rule_files: [../deploy/prometheus/alerts.yml]
+rule_files: [../../deploy/prometheus/alerts.yml]
 evaluation_interval: 1m
 tests:
   - interval: 1m
