@@ -17,8 +17,9 @@ from torch.utils._pytree import tree_leaves
 from vllm_kvevict import policies
 from vllm_kvevict.cache import triton_paged
 from vllm_kvevict.cache.queries import QueryStore
-from vllm_kvevict.cut.compaction import Compactor, Held, Job
+from vllm_kvevict.cut.compaction import Compactor
 from vllm_kvevict.cut.footprint import Demand, Footprint
+from vllm_kvevict.cut.state import Held, PagedTask
 from vllm_kvevict.planning.planner import Limits, Prompt, plan_request, tokens_per_ring
 from vllm_kvevict.planning.settings import ServerSettings, Settings
 
@@ -42,7 +43,7 @@ class Model:
     def footprint(self) -> Footprint:
         demand = Demand(WINDOW, MAX_REQUESTS, tokens_per_ring(Settings(), WINDOW))
         shape = (self.layers, self.heads, self.kv_heads, self.head_size)
-        return Footprint(*shape, 2, self.max_model_len, False, demand)
+        return Footprint(*shape, 2, 4 * self.head_size, self.max_model_len, False, demand)
 
     @property
     def metric_bytes(self) -> int:
@@ -112,11 +113,13 @@ def _pages(entries: int) -> list[list[int]]:
     return [list(range(-(-entries // BLOCK)))]
 
 
-def _next_job(held: Held, spill: int) -> Job:
-    plan, cut = held.plan, held.plan.next_cut(held.cut)
+def _next_task(held: Held, spill: int) -> PagedTask:
+    plan, cut = held.plan, held.plan.leg(held.cut).cut
     queries = plan.num_queries if plan.history_from is None else min(spill, cut - held.cut)
     targets = None if held.cut else _pages(plan.capacity)
-    return Job(held, cut, _pages(held.num_kept + cut - held.cut), [*range(queries)], cut, targets)
+    return PagedTask(
+        held, cut, _pages(held.num_kept + cut - held.cut), [*range(queries)], cut, targets
+    )
 
 
 def cut_bytes(cutter: Compactor, policy: str, requests: int, prompt: int, capacity: int) -> int:
@@ -129,7 +132,7 @@ def cut_bytes(cutter: Compactor, policy: str, requests: int, prompt: int, capaci
     kernels = dict.fromkeys(("normalizers", "column_sums", "move_rows"), kernel)
     with mock.patch.multiple(triton_paged, **kernels), Meter() as meter:
         for _ in range(2):
-            cutter.run([_next_job(held, 512 if requests == 1 else WINDOW) for held in helds])
+            cutter.run([_next_task(held, 512 if requests == 1 else WINDOW) for held in helds])
         return meter.peak - meter.live
 
 

@@ -8,9 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_kvevict import policies
-from vllm_kvevict.cache.paged import PackedCache, open_cache
+from vllm_kvevict.cache.formats import EntryFormat
+from vllm_kvevict.cache.paged import PackedCache, PagedCache, open_cache
 from vllm_kvevict.cut import selection
-from vllm_kvevict.cut.compaction import Compactor, Held, Job
+from vllm_kvevict.cut.compaction import Compactor
+from vllm_kvevict.cut.state import Held, PagedTask
 from vllm_kvevict.planning.protection import Protection, merge
 from vllm_kvevict.planning.timetable import Plan
 
@@ -75,7 +77,7 @@ def test_for_any_scores_the_protected_survive_with_their_own_keys_and_values(
                 )
                 write(keys, -keys, slots, layer)
             targets = pages[::-1] if copy and not held.cut else None
-            compactor.run([Job(held, cut, [pages], [], cut, targets and [targets])])
+            compactor.run([PagedTask(held, cut, [pages], [], cut, targets and [targets])])
             pages = targets or pages
 
             real = held.positions >= 0
@@ -126,3 +128,50 @@ def test_restkv_widens_and_moves_its_smoothing_when_attention_drifts():
     still, drifting = _smooth(spike, torch.tensor([[0], [2]]), width=3)
     assert still.nonzero().flatten().tolist() == [9, 10, 11]
     assert drifting.nonzero().flatten().tolist() == [6, 7, 8, 9, 10]
+
+
+def cut_once(cache, policy, count=1):
+    """Cut requests of 24 entries to 10, and return what an observer saw and what they hold."""
+    seen = []
+    compactor = Compactor(cache, [0] * LAYERS, lambda *_: torch.zeros(0), torch.zeros(LAYERS))
+    compactor.observers.append(lambda task, chosen: seen.append((task.held.cut, chosen)))
+    helds = [Held(Plan(policy, 10, 24, 4, Protection()), seed) for seed in range(count)]
+    compactor.run(
+        [PagedTask(h, 24, [range(3 * i, 3 * i + 3)], [], 24) for i, h in enumerate(helds)]
+    )
+    return seen, helds
+
+
+def test_an_observer_sees_each_requests_whole_selection_however_it_was_tiled():
+    cache, _ = pool("LBHNC")
+    cache.tile_size = 2 * 4 * 24 * HEADS  # two requests, one layer at a time
+    seen, helds = cut_once(cache, "random", 2)
+    for (last_cut, chosen), held in zip(seen, helds, strict=True):
+        assert last_cut == 0 and chosen.positions.tolist() == held.positions.tolist()
+        everything = torch.cat([chosen.kept, chosen.dropped], -1).sort(-1).values
+        assert torch.equal(everything, torch.arange(24).expand(LAYERS, HEADS, -1))
+    assert not torch.equal(*(held.positions for held in helds))
+
+
+class Scaled(EntryFormat):
+    """Whole numbers, followed by the factor that they all share."""
+
+    compiled = False
+    width = WIDTH + 1
+
+    def keys(self, read):
+        return read(slice(0, self.head_size)).float() * read(slice(WIDTH, None))
+
+
+def test_another_entry_format_is_scored_by_what_it_decodes_to_and_moved_whole():
+    generator = torch.Generator().manual_seed(0)
+    stored = torch.randint(-99, 99, (*SHAPE[:-1], WIDTH + 1), generator=generator).to(torch.int8)
+    stored[..., -1] |= 1
+    decoded = stored[..., :-1].float() * stored[..., -1:]
+    caches = (
+        PagedCache(stored.unbind(), Scaled(WIDTH // 2, torch.int8)),
+        PagedCache(decoded.unbind()),
+    )
+    (ours,), (plain,) = (cut_once(cache, "keydiff")[1] for cache in caches)
+    assert torch.equal(ours.positions, plain.positions)
+    assert torch.equal(caches[0].keys(ours.rows), caches[1].keys(plain.rows))

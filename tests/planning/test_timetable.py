@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vllm_kvevict.planning.protection import Protection, merge
-from vllm_kvevict.planning.timetable import Plan
+from vllm_kvevict.planning.timetable import Ledger, Phase, Plan
 
 spans = st.lists(st.tuples(st.integers(0, 60), st.integers(0, 60)), max_size=5)
 
@@ -42,3 +42,28 @@ def test_protected_positions_are_counted_once(spans, suffix, count):
     assert protection.num_fixed == len(fixed)
     assert protection.prefix == min(set(range(62)) - fixed)
     assert protection.count(count) == sum(p in fixed or p >= count - suffix for p in range(count))
+
+
+@given(st.integers(1, 40), st.integers(1, 150), st.just(0) | st.integers(2, 30), st.integers(0, 12))
+def test_legs_join_up_and_name_each_position_once(capacity, prompt, chunk, probe):
+    plan = Plan(
+        "snapkv", capacity, prompt, 7, Protection(), num_queries=3, chunk=chunk, probe=probe
+    )
+    leg, phases = plan.leg(), []
+    while leg.start < prompt + 30:
+        phases += [leg.phase(position) for position in range(leg.start, leg.due)]
+        assert leg.first_query == leg.due - 3 and leg.keeps < leg.cut - leg.evicted
+        following = plan.leg(leg.cut)
+        assert following.start - following.evicted == leg.keeps
+        leg = following
+    assert phases.count(Phase.PROBING) == probe * plan.num_early_cuts
+    real = [phase for phase in phases if phase is not Phase.PROBING]
+    assert real == [Phase.READING] * prompt + [Phase.WRITING] * (leg.start - prompt)
+
+
+def test_a_ledger_counts_only_the_cuts_that_happened():
+    plan = Plan("snapkv", 64, 100, 16, Protection())
+    assert Ledger(plan, 100).usage(20) == plan.usage(20) and plan.usage(20).evicted_tokens == 52
+    for first_cut in (None, 120):  # none, or only after a stop string had ended the answer
+        usage = Ledger(plan, first_cut).usage(20)
+        assert (usage.kept_tokens, usage.evicted_tokens, usage.peak_tokens) == (119, 0, 119)

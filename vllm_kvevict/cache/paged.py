@@ -1,10 +1,13 @@
 """The KV pool as one table of entries, whatever layout vLLM chose for it."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+
+from vllm_kvevict.cache.formats import EntryFormat
 
 Writer = Callable[[Tensor, Tensor, Tensor], None]
 """Stores keys and values `[tokens, kv_heads, head_size]` at slots `[tokens]` of the first layer."""
@@ -13,14 +16,15 @@ Writer = Callable[[Tensor, Tensor, Tensor], None]
 class PagedCache:
     """Addresses every (layer, page, KV head, slot) of the pool by one integer, its row.
 
-    `layers` are views `[pages, kv_heads, page_size, 2 * head_size]` of a single allocation, with
-    each entry's key followed by its value.
+    `layers` are views `[pages, kv_heads, page_size, width]` of a single allocation. By default an
+    entry is its key followed by its value.
     """
 
-    def __init__(self, layers: Sequence[Tensor]) -> None:
+    def __init__(self, layers: Sequence[Tensor], entry: EntryFormat | None = None) -> None:
         first = layers[0]
         _, self.kv_heads, self.page_size, self.width = first.shape
-        self.head_size = self.width // 2
+        self.entry = entry or EntryFormat(self.width // 2, first.dtype)
+        self.head_size = self.entry.head_size
         self.device = first.device
         self.tile_size = tile_size(first.device)
         start = first.untyped_storage().data_ptr()
@@ -38,7 +42,7 @@ class PagedCache:
         self.data = first.as_strided(
             ((size - self.width) // self.unit + 1, self.width), (self.unit, 1), 0
         )
-        """`[rows, 2 * head_size]`"""
+        """`[rows, width]`"""
         self.origins = torch.tensor(offsets, device=self.device)[:, None] // self.unit + (
             torch.arange(self.kv_heads, device=self.device) * self.head_stride
         )
@@ -52,10 +56,10 @@ class PagedCache:
         return self.origins[layers, :, None] + offsets[:, :, None]
 
     def keys(self, rows: Tensor) -> Tensor:
-        return self._read(rows, slice(0, self.head_size))
+        return self.entry.keys(functools.partial(self._read, rows))
 
     def values(self, rows: Tensor) -> Tensor:
-        return self._read(rows, slice(self.head_size, self.width))
+        return self.entry.values(functools.partial(self._read, rows))
 
     def attention(
         self, queries: Tensor, keys: Tensor, absent: Tensor | None

@@ -9,8 +9,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from vllm_kvevict.cut.compaction import BYTES_PER_ENTRY, STATE_BYTES_PER_ENTRY
-
+BYTES_PER_ENTRY = 96
+"""Scratch for an entry's positions, rows, scores and sort indices, with their copies."""
+STATE_BYTES_PER_ENTRY = 16
+"""What `Held` keeps for an entry: an int32 position, an int64 row and a float32 of memory."""
 SPILL_ROWS = 512
 """The most queries that one step may record beyond the requests' own rings."""
 HEADROOM = 1.25
@@ -49,13 +51,15 @@ class Footprint:
     kv_heads: int
     head_size: int
     itemsize: int
+    """Of a query."""
+    entry_bytes: int
     max_model_len: int
     uneven: bool
     demand: Demand
 
     @property
     def token_bytes(self) -> int:
-        return 2 * self.layers * self.kv_heads * self.head_size * self.itemsize
+        return self.layers * self.kv_heads * self.entry_bytes
 
     def tile_size(self, pool_tokens: int) -> int:
         """The floats in a scratch tensor. Large tiles save launches, but need a larger reserve."""

@@ -1,7 +1,52 @@
 """From scores to survivors. This is the only place where protection is enforced."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What each head keeps at a cut. Tensors are `[..., layers, kv_heads, tokens]`."""
+
+    positions: Tensor
+    """Of the survivors, oldest first. Under uneven counts, shorter heads begin with -1."""
+    kept: Tensor
+    """Each survivor's index among the head's entries, and 0 where `positions` is -1."""
+    dropped: Tensor | None
+    """The other entries' indices, in any order. `None` under uneven counts."""
+
+    @classmethod
+    def of_request(cls, tiles: Sequence["Selection"], request: int) -> "Selection":
+        """One request's, from a batch's selections for successive layers."""
+
+        def joined(name: str) -> Tensor:
+            return torch.cat([getattr(tile, name)[request] for tile in tiles])
+
+        even = tiles[0].dropped is not None
+        return cls(joined("positions"), joined("kept"), joined("dropped") if even else None)
+
+
+def select(
+    scores: Tensor,
+    positions: Tensor,
+    forced: Tensor,
+    absent: Tensor,
+    capacity: int,
+    share_out: Callable[[Tensor, int], Tensor] | None = None,
+) -> Selection:
+    """Keep `capacity` entries in each head, or the counts that `share_out` gives them."""
+    ranked, order = rank(scores, forced, absent)
+    if share_out is None:
+        kept = order[..., :capacity].sort(-1).values
+        return Selection(positions.gather(-1, kept), kept, order[..., capacity:])
+    counts = share_out(ranked, capacity)
+    check_counts(counts, ranked, capacity)
+    kept = top(order, counts)
+    padding, kept = kept < 0, kept.clamp_(min=0)
+    return Selection(positions.gather(-1, kept).masked_fill_(padding, -1), kept, None)
 
 
 def rank(scores: Tensor, forced: Tensor, absent: Tensor) -> tuple[Tensor, Tensor]:

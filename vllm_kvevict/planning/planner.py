@@ -88,10 +88,8 @@ def plan_request(
             plan = replace(plan, window=PROBE_WINDOW, num_queries=policy.num_queries(PROBE_WINDOW))
     _require_room(plan.peak(prompt.max_tokens), prompt, limits, plan)
 
-    cut = plan.first_cut
-    blocks = sum(
-        math.ceil(n / limits.block_size) for n in (cut + plan.probe_at(cut), plan.kept(cut))
-    )
+    first = plan.leg()
+    blocks = sum(math.ceil(n / limits.block_size) for n in (first.due, first.keeps))
     room_to_copy = blocks * limits.block_size <= limits.pool_tokens
     return replace(plan, keep_cached=room_to_copy and prompt.num_tokens > capacity)
 

@@ -114,11 +114,12 @@ def _read(given: Mapping[str, Any], known: Mapping[str, Any], prefix: str) -> di
 
 
 def read_request(args: Mapping[str, Any] | None) -> Settings:
-    """Read the `kv_*` entries of `vllm_xargs` or `extra_args`."""
+    """Read the `kv_*` entries of `vllm_xargs` or `extra_args`. Raises `SettingError`."""
     return Settings(**_read(eviction_fields(args), REQUEST_FIELDS, "kv_"))
 
 
 def read_server(config: object) -> ServerSettings:
+    """Read the `kvevict` entry of `additional_config`. Raises `SettingError`."""
     if not isinstance(config, Mapping):
         raise bad_value("kvevict", config, 'must be an object, such as {} or {"capacity": 1024}')
     read = _read(config, SERVER_KEYS, "")

@@ -1,10 +1,11 @@
-"""When a request's cache is cut.
+"""When a request's cache is cut. No other module decides that.
 
 Everything here is a pure function of the plan and a position. That is why the scheduler can free
 blocks without waiting for the worker, and why a preempted request replays the same cuts.
 """
 
-from dataclasses import dataclass
+import enum
+from dataclasses import dataclass, replace
 
 from vllm_kvevict.planning.protection import Protection
 
@@ -30,6 +31,44 @@ class Usage:
             self.evicted_tokens + other.evicted_tokens,
             self.peak_tokens + other.peak_tokens,
         )
+
+
+class Phase(enum.Enum):
+    """What a request does as it computes a position."""
+
+    READING = enum.auto()
+    """Its prompt."""
+    PROBING = enum.auto()
+    """Its prompt's end, ahead of time and only to score an early cut."""
+    WRITING = enum.auto()
+    """Its answer."""
+
+
+@dataclass(frozen=True)
+class Leg:
+    """A request's way from one cut, or from its start, to the next."""
+
+    start: int
+    cut: int
+    probe: int
+    """Positions from `cut` on that are computed first, and then forgotten."""
+    evicted: int
+    """On this leg, a position's slot is that much lower."""
+    keeps: int
+    """The entries that the cut leaves."""
+    first_query: int | None
+    """The first position whose query is read at or before the cut, if any is."""
+    prompt_tokens: int
+
+    @property
+    def due(self) -> int:
+        """Where the leg's last step ends."""
+        return self.cut + self.probe
+
+    def phase(self, position: int) -> Phase:
+        if self.probe and position >= self.cut:
+            return Phase.PROBING
+        return Phase.READING if position < self.prompt_tokens else Phase.WRITING
 
 
 @dataclass(frozen=True)
@@ -87,13 +126,19 @@ class Plan:
 
     def probe_at(self, cut: int) -> int:
         """The length of the probe that precedes this cut."""
-        return self.probe if cut < self.prompt_tokens else 0
+        return self.probe if self.is_early(cut) else 0
 
-    def first_query(self, cut: int) -> int | None:
-        """The first position whose query is read at or before this cut, if any is."""
-        if self.history_from is not None:
-            return self.history_from
-        return cut + self.probe_at(cut) - self.num_queries if self.num_queries else None
+    def is_early(self, cut: int) -> bool:
+        """Whether some of the prompt is still unread at this cut."""
+        return cut < self.prompt_tokens
+
+    def leg(self, last_cut: int = 0) -> Leg:
+        cut = self.next_cut(last_cut)
+        probe, first_query = self.probe_at(cut), self.history_from
+        if first_query is None and self.num_queries:
+            first_query = cut + probe - self.num_queries
+        evicted, keeps = self.evicted(last_cut), self.kept(cut)
+        return Leg(last_cut, cut, probe, evicted, keeps, first_query, self.prompt_tokens)
 
     def evicted(self, num_tokens: int) -> int:
         """Entries gone once `num_tokens` are computed and any cut there has run."""
@@ -113,6 +158,7 @@ class Plan:
         return max(reading, writing)
 
     def usage(self, num_output_tokens: int) -> Usage:
+        """If every cut fell as planned."""
         # The last sampled token is never fed back, so it has no entry.
         num_tokens = self.prompt_tokens + max(num_output_tokens - 1, 0)
         evicted = self.evicted(num_tokens)
@@ -124,3 +170,23 @@ class Plan:
             evicted_tokens=evicted,
             peak_tokens=self.peak(num_tokens),
         )
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """What happened to a request, as the scheduler reports it with the request's outputs.
+
+    The front end does the counting, as only it knows where a stop string ended the answer.
+    """
+
+    plan: Plan
+    """The plan in force."""
+    first_cut: int | None = None
+    """`None` until there has been one. The later ones follow from the plan."""
+
+    def usage(self, num_output_tokens: int) -> Usage:
+        planned = self.plan.usage(num_output_tokens)
+        computed = planned.kept_tokens + planned.evicted_tokens
+        if self.first_cut is not None and self.first_cut <= computed:
+            return planned
+        return replace(planned, kept_tokens=computed, evicted_tokens=0, peak_tokens=computed)

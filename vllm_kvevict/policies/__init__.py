@@ -51,6 +51,7 @@ def registry() -> dict[str, Policy]:
 
 
 def get(name: str) -> Policy:
+    """The policy with this registered name."""
     return registry()[name]
 
 

@@ -36,6 +36,7 @@ class Policy(ABC):
     """Whether `counts` moves budget between layers, not only between a layer's heads."""
 
     def default_window(self, capacity: int) -> int:
+        """`window`, unless it depends on the capacity."""
         return self.window
 
     def num_queries(self, window: int) -> int:

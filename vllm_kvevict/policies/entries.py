@@ -51,6 +51,7 @@ class Entries:
 
     @property
     def num_queries(self) -> int:
+        """How many queries there are for each head."""
         return self.queries.shape[-2]
 
     @property
