@@ -94,7 +94,7 @@ async def _watch_blocks(engine: Any, tokens: list[int]) -> tuple[int, int]:
     """The most blocks that a decoding request holds after its first cut, and without eviction."""
     from vllm import SamplingParams
 
-    from vllm_kvevict.engine.scheduling.stats import snapshots
+    from vllm_kvevict.engine.frontend.occupancy import snapshots
 
     async def most(fields: dict[str, Any]) -> int:
         params = SamplingParams(max_tokens=OUTPUT, ignore_eos=True, extra_args=fields)
@@ -107,7 +107,7 @@ async def _watch_blocks(engine: Any, tokens: list[int]) -> tuple[int, int]:
 
 
 async def _check(engine: Any, console: Console, facts: dict[str, str]) -> bool:
-    from vllm_kvevict.engine.scheduling.stats import snapshots
+    from vllm_kvevict.engine.frontend.occupancy import snapshots
 
     config, generator = engine.vllm_config, random.Random(0)
     block = config.cache_config.effective_attention_block_size
@@ -174,7 +174,7 @@ async def _run(args: argparse.Namespace, facts: dict[str, str]) -> bool:
     try:
         # The engine's process has every setting. In this one, request defaults would stop the
         # check from sending plain requests.
-        settings = engine.vllm_config.additional_config
+        settings: Any = engine.vllm_config.additional_config
         facts["eviction"] = json.dumps(ours := settings["kvevict"])
         settings["kvevict"] = {k: ours[k] for k in ("max_window", "uneven") if k in ours}
         return await _check(engine, Console(markup=False, highlight=False), facts)

@@ -5,7 +5,7 @@ from typing import Any
 from prometheus_client import Counter, Gauge, Histogram
 
 from vllm_kvevict.engine.frontend.outputs import Generation
-from vllm_kvevict.engine.scheduling.stats import Snapshot
+from vllm_kvevict.engine.messages import Snapshot
 from vllm_kvevict.planning.settings import REQUEST_FIELDS
 
 SMALLEST_BUCKET, LARGEST_BUCKET = 16, 2**17
@@ -87,7 +87,7 @@ class Metrics:
 
     def finished(self, generation: Generation, token_ids: list[int]) -> None:
         usage, labels = (
-            generation.plan.usage(len(token_ids)),
+            generation.ledger.usage(len(token_ids)),
             (generation.rank, generation.plan.policy),
         )
         self.of(REQUESTS, *labels).inc()

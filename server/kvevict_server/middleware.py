@@ -1,31 +1,19 @@
 """Follows each HTTP request through vLLM's own routes: reads its fields, and adds its block."""
 
 import contextlib
-import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 
 from kvevict_server.body import read_body
 from kvevict_server.response import BlockWriter
 from vllm_kvevict.engine.config import is_on
 from vllm_kvevict.engine.frontend import exchange
-from vllm_kvevict.engine.frontend.admission import check_early
-from vllm_kvevict.engine.hooks import around
+from vllm_kvevict.engine.frontend.switch import install_if_possible
+from vllm_kvevict.engine.patches import Stage
 
 if TYPE_CHECKING:
     from kvevict_server.monitor import Monitor
-
-
-@functools.cache
-def _install() -> None:
-    # Unlike the other routes, this one only calls the engine once its stream has begun.
-    @around(OpenAIServingResponses, "_generate_with_builtin_tools")
-    def _(generate: Callable[..., Any], self: Any, **kwargs: Any) -> Any:
-        check_early(self.engine_client, kwargs["engine_input"], kwargs["sampling_params"])
-        return generate(self, **kwargs)
 
 
 class EvictionMiddleware:
@@ -34,7 +22,7 @@ class EvictionMiddleware:
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
         self.monitor: Monitor | None = None
-        _install()
+        install_if_possible(Stage.API_SERVER)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":

@@ -7,7 +7,8 @@ from vllm import envs
 from vllm.logger import init_logger
 
 from kvevict_server.metrics import Metrics
-from vllm_kvevict.engine.scheduling.stats import Snapshot, snapshots
+from vllm_kvevict.engine.frontend.occupancy import snapshots
+from vllm_kvevict.engine.messages import Snapshot
 
 logger = init_logger("vllm.kvevict")
 

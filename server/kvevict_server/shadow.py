@@ -13,8 +13,9 @@ from vllm.logger import init_logger
 
 from kvevict_server import metrics
 from vllm_kvevict.engine.frontend import exchange
+from vllm_kvevict.engine.frontend.occupancy import snapshots
 from vllm_kvevict.engine.frontend.outputs import Generation
-from vllm_kvevict.engine.scheduling.stats import BACKGROUND, Snapshot, snapshots
+from vllm_kvevict.engine.messages import BACKGROUND, Snapshot
 
 logger = init_logger("vllm.kvevict")
 
@@ -64,12 +65,14 @@ class Shadow:
 
     def finished(self, generation: Generation, token_ids: list[int]) -> None:
         plan, request = generation.plan, generation.request
-        first = max(plan.first_cut + 1, plan.prompt_tokens)
-        if generation.logprobs is None or first >= plan.prompt_tokens + len(token_ids):
+        if generation.logprobs is None or generation.first_cut is None:
+            return
+        first = max(generation.first_cut + 1, plan.prompt_tokens)
+        if first >= plan.prompt_tokens + len(token_ids):
             return
         if request.mm_features or request.prompt_embeds is not None:
             return self._skip(generation, "unsupported")
-        tokens = [*request.prompt_token_ids, *token_ids]
+        tokens = [*(request.prompt_token_ids or ()), *token_ids]
         try:
             self.queue.put_nowait(Answer(generation, tokens, first, time.monotonic() + MAX_WAIT))
         except asyncio.QueueFull:
@@ -135,7 +138,8 @@ class Shadow:
             data_parallel_rank=generation.rank,
         )
         full = [output async for output in stream][-1].prompt_logprobs
-        greedy, agreed, gap = request.sampling_params.temperature == 0, 0.0, 0.0
+        greedy = request.sampling_params is not None and request.sampling_params.temperature == 0
+        agreed = gap = 0.0
         own = (generation.logprobs or [])[answer.first - generation.plan.prompt_tokens :]
         for position, evicted in enumerate(own, answer.first):
             entry = full[position][answer.tokens[position]]

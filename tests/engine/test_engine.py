@@ -5,6 +5,7 @@ from vllm.exceptions import VLLMValidationError
 
 from tests.support import engines, reference
 from tests.support.models import tokens
+from vllm_kvevict import offline
 
 
 def test_a_request_holds_no_more_than_capacity_plus_interval(llm):
@@ -32,7 +33,9 @@ def test_uneven_heads_hold_the_blocks_of_even_ones_and_read_only_what_they_kept(
         for outputs in engines.steps(llm, cases, max_tokens=40):
             blocks += [engines.blocks_in_use(llm)] * len(outputs)
             evictor = engines.evictor(llm)
-            for held in (h for h in evictor.held.values() if h.cut == 600 and len(blocks) == 1):
+            for held in (
+                h for h in evictor.cutter.held.values() if h.cut == 600 and len(blocks) == 1
+            ):
                 counts = (held.positions >= 0).sum(-1)
                 assert (counts.max() > 1.3 * counts.min()) == (policy != "snapkv")
                 # Poison all of the pool that the request does not hold.
@@ -150,3 +153,15 @@ def test_chat_roles_are_protected_offline(llm):
     (result,) = llm.chat(chat, engines.params(fields), use_tqdm=False)
     system = llm.get_tokenizer().apply_chat_template(chat[:1], return_dict=False)
     assert result.kv_eviction["protected_tokens"] == len(system)
+
+
+def test_a_cut_follows_its_steps_sampling_and_the_ledger_stays_inside(llm, monkeypatch):
+    evictor, events = engines.evictor(llm), []
+    sample = evictor.runner.sample
+    monkeypatch.setattr(evictor.runner, "sample", lambda *a: events.append("sample") or sample(*a))
+    monkeypatch.setattr(
+        evictor.cutter.compactor, "observers", [lambda task, _: events.append(task.cut)]
+    )
+    (result,) = engines.generate(llm, [(tokens(90), {"kv_capacity": 48})], max_tokens=2)
+    assert events == ["sample", 90, "sample"]
+    assert offline.usage_of(result).evicted_tokens == 42 and result.kv_transfer_params is None

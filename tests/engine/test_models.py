@@ -7,6 +7,8 @@ from vllm.exceptions import VLLMValidationError
 from tests.support import engines, reference
 from tests.support.models import tokens
 
+pytestmark = pytest.mark.engine
+
 
 @pytest.mark.parametrize(
     "architecture",
@@ -51,15 +53,15 @@ def test_a_model_with_nothing_to_evict_stops_at_start_up(tiny):
         pass
 
 
-def test_plain_requests_equal_transformers_and_vllm_with_the_plugin_off(tiny):
+def test_plain_requests_equal_transformers_and_vllm_with_the_plugin_off(tiny, shared_llm):
     cases = [(tokens(length), None) for length in (1, 16, 33, 300)]
     with engines.offline(tiny(), kvevict=None) as llm:
         assert type(engines.scheduler(llm)).__module__.startswith("vllm.")
         off = engines.generate(llm, cases)
         with pytest.raises(VLLMValidationError, match="not switched on"):
             engines.generate(llm, [(tokens(9), {"kv_capacity": 64})])
-    with engines.offline(tiny()) as llm:
-        on = engines.generate(llm, cases)
+    shared_llm.reset_prefix_cache()
+    on = engines.generate(shared_llm, cases)
     reference.check(tiny(), cases, on)
     assert [engines.distance(a, b) for a, b in zip(on, off, strict=True)] == [0] * 4
 
@@ -67,6 +69,6 @@ def test_plain_requests_equal_transformers_and_vllm_with_the_plugin_off(tiny):
 def test_queries_that_were_not_recorded_fail_loudly(tiny):
     with engines.offline(tiny()) as llm:
         engines.generate(llm, [(tokens(90), {"kv_capacity": 48})])  # leaves stale queries behind
-        engines.evictor(llm).queries.record = lambda *args: None
+        engines.evictor(llm).recorder.queries.record = lambda *args: None
         with pytest.raises(RuntimeError, match="did not record its queries"):
             engines.generate(llm, [(tokens(91), {"kv_capacity": 48})])

@@ -10,6 +10,8 @@ from tests.support import processes, reference
 from tests.support.models import tokens
 from vllm_kvevict import policies
 
+pytestmark = pytest.mark.engine
+
 FIELDS = {"kv_capacity": 48, "kv_window": 8, "kv_pool": 5}
 
 

@@ -46,7 +46,7 @@ def test_exactly_the_capacity_remains_and_it_holds_all_that_is_protected(llm, po
     fields = {"kv_policy": policy, "kv_capacity": 80, "kv_protect_spans": [100, 110]}
     cuts = set()
     for _ in engines.steps(llm, [(tokens(260), fields | {"kv_protect_tail": 5})], max_tokens=60):
-        for held in engines.evictor(llm).held.values():
+        for held in engines.evictor(llm).cutter.held.values():
             if held.cut and held.plan.prompt_tokens == 260:
                 cuts.add(held.cut)
                 heads = [set(head) - {-1} for head in held.positions.flatten(0, 1).tolist()]

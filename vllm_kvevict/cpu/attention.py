@@ -114,6 +114,7 @@ class CpuAttention(AttentionImpl):
         kv_cache: Tensor,
         attn_metadata: CpuAttentionMetadata | None,
         output: Tensor,
+        *unused: Any,
         **_: Any,
     ) -> Tensor:
         """`query` and `output` are `[tokens, heads, head_size]`."""
@@ -181,7 +182,7 @@ class CpuAttentionBackend(AttentionBackend):
         return CpuMetadataBuilder
 
     @staticmethod
-    def get_supported_kernel_block_sizes(*args: Any, **kwargs: Any) -> list[MultipleOf]:
+    def get_supported_kernel_block_sizes(*args: Any, **kwargs: Any) -> list[int | MultipleOf]:
         return [MultipleOf(16)]
 
     @classmethod

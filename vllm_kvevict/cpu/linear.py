@@ -70,8 +70,10 @@ def _suits_onednn(dtype: torch.dtype) -> bool:
 
 
 def pack_weights(model: nn.Module) -> None:
-    for layer in model.modules():
-        if isinstance(layer, LinearBase | ParallelLMHead):
+    layer: Any
+    for module in model.modules():
+        if isinstance(module, LinearBase | ParallelLMHead):
+            layer = module
             weight = layer.weight.data
             if _suits_onednn(weight.dtype):
                 layer.packed_weight = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_BATCH)
@@ -79,5 +81,5 @@ def pack_weights(model: nn.Module) -> None:
             else:
                 layer.panels, layer.num_outputs = to_panels(weight), len(weight)
                 layer.quant_method.apply = by_panels
-            if isinstance(layer, LinearBase):  # the head's weight may also be the embedding
+            if isinstance(module, LinearBase):  # the head's weight may also be the embedding
                 layer.weight.data = weight.new_empty(0)

@@ -4,7 +4,7 @@ import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip  # stubs out streams:
 
 import contextlib
 import os
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import torch
@@ -24,12 +24,14 @@ from vllm_kvevict.cpu import batch_ops, sampling_ops
 from vllm_kvevict.cpu.fused import fuse_layers
 from vllm_kvevict.cpu.linear import pack_weights
 from vllm_kvevict.cpu.memory import keep_freed_memory, use_huge_pages
+from vllm_kvevict.engine import patches
 
 DEFAULT_POOL_BYTES = 4 << 30
 
 
 class CpuWorker(Worker):
     def init_device(self) -> None:
+        patches.check(patches.Stage.CPU_WORKER)
         for op in (*batch_ops.OPS, *sampling_ops.OPS):
             setattr(_cpu_ops, f"{op.__name__}_cpu", op)
         # An empty CUDA_VISIBLE_DEVICES makes vLLM expect a GPU to turn up later.
@@ -40,7 +42,7 @@ class CpuWorker(Worker):
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
         set_random_seed(self.model_config.seed)
-        self.model_runner = StandaloneCPUModelRunner(self.vllm_config, self.device)
+        self.model_runner = cast(Any, StandaloneCPUModelRunner(self.vllm_config, self.device))
 
     def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

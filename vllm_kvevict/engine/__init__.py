@@ -1,11 +1,20 @@
-"""All contact with vLLM's internals."""
+"""All contact with vLLM's engine. A folder holds one process's code, and these files are shared.
+
+Internal: see docs/api.md for what programs may use.
+"""
 
 import functools
+
+__all__: list[str] = []
 
 
 @functools.cache
 def register() -> None:
     """vLLM's plugin hook. It runs in every process, and changes no engine that does not ask."""
-    from vllm_kvevict.engine.frontend import switch
+    from vllm_kvevict.engine import patches
+    from vllm_kvevict.version import vllm_supported
 
-    switch.install()
+    # Unchecked, so that no other vLLM is stopped. They are checked once eviction is asked for.
+    patches.apply(patches.Stage.PLUGIN)
+    if vllm_supported():
+        patches.apply(patches.Stage.SIZING)

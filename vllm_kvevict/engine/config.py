@@ -1,11 +1,12 @@
 """Reads the plugin's settings from vLLM's configuration, and refuses what cannot work with them."""
 
 from dataclasses import replace
-from typing import Any
 
 from vllm import envs
 from vllm.config import VllmConfig
+from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_kvevict.cut.footprint import Demand
 from vllm_kvevict.planning.planner import Limits, Prompt, plan_request, tokens_per_ring
@@ -17,8 +18,7 @@ POOL_TOKENS = "kvevict_pool_tokens"
 """An attribute of the cache configuration: the most entries that a lone request can hold."""
 
 
-def is_on(config: Any) -> bool:
-    """For a `VllmConfig` or `EngineArgs`."""
+def is_on(config: VllmConfig | EngineArgs) -> bool:
     return isinstance(config.additional_config, dict) and KEY in config.additional_config
 
 
@@ -29,11 +29,23 @@ def on_cpu() -> bool:
 
 def server_settings(config: VllmConfig) -> ServerSettings:
     """The operator's settings, with the defaults that depend on the device filled in."""
+    assert isinstance(config.additional_config, dict)
     server = read_server(config.additional_config[KEY])
     # Under CUDA graphs, the uneven kernel is launched for every batch, whether needed or not.
     uneven = on_cpu() and not current_platform.is_cpu() if server.uneven is None else server.uneven
     max_window = server.max_window or (64 if on_cpu() else 32)
     return replace(server, uneven=uneven, max_window=max_window)
+
+
+def evicting_groups(pool: KVCacheConfig) -> list[int]:
+    """The cache groups whose blocks `EvictingManager` allocates."""
+    return [i for i, group in enumerate(pool.kv_cache_groups) if hasattr(group.manager_cls, "cut")]
+
+
+def tokens_in(pool: KVCacheConfig) -> int:
+    """The entries that a pool would hold if the evicting layers had all its blocks."""
+    groups = evicting_groups(pool)
+    return pool.num_blocks * pool.kv_cache_groups[groups[0]].block_size // len(groups)
 
 
 def demand(config: VllmConfig) -> Demand:

@@ -1,14 +1,13 @@
-"""Wrapping vLLM's methods where it offers no extension point."""
+"""Wrapping vLLM's methods where it offers no extension point. `patches` lists where."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 from vllm_kvevict.version import SUPPORTED
 
 
-def require(owner: Any, *names: str) -> None:
+def require(owner: object, *names: str) -> None:
     """Stop at start-up if something private that we rely on has moved."""
     for name in names:
         if not hasattr(owner, name):
@@ -16,17 +15,17 @@ def require(owner: Any, *names: str) -> None:
             raise RuntimeError(f"vllm-kvevict needs {label}.{name}, as in vLLM {SUPPORTED}.")
 
 
-def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+def around(owner: object, name: str) -> Callable[[Callable[..., object]], None]:
     """Replace `owner.name` with the decorated function, which gets the original first."""
 
-    def install(wrapper: Callable[..., Any]) -> None:
+    def install(wrapper: Callable[..., object]) -> None:
         require(owner, name)
         raw = inspect.getattr_static(owner, name)
         on_class = isinstance(raw, classmethod)
         original = raw.__func__ if on_class else getattr(owner, name)
 
         @functools.wraps(original)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
+        def wrapped(*args: object, **kwargs: object) -> object:
             return wrapper(original, *args, **kwargs)
 
         setattr(owner, name, classmethod(wrapped) if on_class else wrapped)

@@ -1,31 +1,45 @@
-"""What the front end tells the scheduler, and what the scheduler tells the workers."""
+"""What the three processes tell each other, and where in vLLM's own messages it rides."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from vllm_kvevict.cut.footprint import SPILL_ROWS as SPILL_ROWS
-from vllm_kvevict.planning.timetable import Plan
+from vllm_kvevict.planning.timetable import Ledger, Plan
 
-PLAN = "kvevict_plan"
+if TYPE_CHECKING:
+    from vllm import SamplingParams
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.engine import EngineCoreOutput
+
+PLAN, STEP, LEDGER = "kvevict_plan", "kvevict", "kvevict_ledger"
+SNAPSHOT = "kvevict_snapshot"
+"""The method of the engine core that returns a `Snapshot`."""
+BACKGROUND = "kvevict-background-"
+"""Begins the id of a request that the server makes itself, and that gives way to clients'."""
 
 
-def attach_plan(params: Any, plan: Plan | None) -> None:
+# From the front end to the scheduler
+
+
+def attach_plan(params: "SamplingParams", plan: Plan | None) -> None:
     """Replace whatever `extra_args` holds under our key: a client must not write its own plan."""
     if plan or PLAN in (params.extra_args or ()):
         others = {k: v for k, v in (params.extra_args or {}).items() if k != PLAN}
         params.extra_args = others | ({PLAN: msgspec.to_builtins(plan)} if plan else {})
 
 
-def plan_of(params: Any) -> Plan | None:
+def plan_of(params: "SamplingParams | None") -> Plan | None:
     fields = (params.extra_args or {}).get(PLAN) if params is not None else None
     return None if fields is None else msgspec.convert(fields, Plan)
 
 
+# From the scheduler to the workers
+
+
 @dataclass
 class Task:
-    """Work on one request after the step's forward pass."""
+    """Work on one request after the step's tokens are sampled."""
 
     request_id: str
     start: int
@@ -46,7 +60,7 @@ class Task:
 
 @dataclass
 class Step:
-    """Rides on `SchedulerOutput`. Empty on an ordinary decode step."""
+    """Empty on an ordinary decode step."""
 
     started: dict[str, Plan] = field(default_factory=dict)
     """Requests that begin, or begin again after a preemption."""
@@ -55,3 +69,48 @@ class Step:
     tasks: list[Task] = field(default_factory=list)
     rings: dict[str, int] = field(default_factory=dict)
     """The query rings that are lent from this step on."""
+
+
+def attach_step(output: "SchedulerOutput", step: Step) -> None:
+    setattr(output, STEP, step)
+
+
+def step_of(output: "SchedulerOutput") -> Step:
+    return getattr(output, STEP, None) or Step()
+
+
+# From the scheduler to the front end
+
+
+def attach_ledger(output: "EngineCoreOutput", ledger: Ledger) -> None:
+    """In the output's only free-form field. `take_ledger` removes it before a client sees that."""
+    others = output.kv_transfer_params or {}
+    output.kv_transfer_params = others | {LEDGER: msgspec.to_builtins(ledger)}
+
+
+def take_ledger(kv_transfer_params: dict[str, object]) -> Ledger | None:
+    fields = kv_transfer_params.pop(LEDGER, None)
+    return None if fields is None else msgspec.convert(fields, Ledger)
+
+
+@dataclass
+class Snapshot:
+    """How full one engine is."""
+
+    pool_tokens: int
+    used_blocks: int
+    free_tokens: int
+    running_requests: int
+    waiting_requests: int
+    resident_tokens: int
+    """Entries that the running requests hold, per layer and KV head."""
+    logical_tokens: int
+    """What they would hold with the full cache."""
+    protected_tokens: int
+    freed_blocks: int = 0
+    """This and `eviction_seconds` cover the time since they were last drained."""
+    eviction_seconds: list[float] = field(default_factory=list)
+    query_bytes: int = 0
+    """This and `reserved_bytes` are of the worker that has most."""
+    reserved_bytes: int = 0
+    ring_waiting_requests: int = 0

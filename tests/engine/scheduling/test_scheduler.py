@@ -23,7 +23,8 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from tests.support.models import tokens
-from vllm_kvevict.engine.messages import SPILL_ROWS, Step, attach_plan
+from vllm_kvevict.cut.footprint import SPILL_ROWS
+from vllm_kvevict.engine.messages import attach_plan, step_of, take_ledger
 from vllm_kvevict.engine.scheduling.manager import EvictingManager
 from vllm_kvevict.engine.scheduling.rings import WHOLE
 from vllm_kvevict.errors import SettingError
@@ -102,7 +103,7 @@ class Machine(RuleBasedStateMachine):
                 priority=priority,
                 block_hasher=hasher,
             )
-            request.plan = plan
+            request.plan, request.ledger = plan, None
             self.requests.append(request)
             self.scheduler.add_request(request)
 
@@ -119,12 +120,22 @@ class Machine(RuleBasedStateMachine):
             output = self.scheduler.schedule()
             self.in_flight.append((output, self.execute(output)))
             if len(self.in_flight) == self.depth:
-                self.scheduler.update_from_output(*self.in_flight.popleft())
+                self.read_ledgers(self.scheduler.update_from_output(*self.in_flight.popleft()))
             self.blocks_are_accounted_for()
+
+    def read_ledgers(self, by_client):
+        """A token that follows a cut never reaches the front end before the news of that cut."""
+        for output in (each for client in by_client.values() for each in client.outputs):
+            request = self.requests[int(output.request_id)]
+            if ledger := take_ledger(output.kv_transfer_params or {}):
+                assert (ledger.plan, ledger.first_cut) == (request.plan, request.plan.first_cut)
+                request.ledger = ledger
+            if request.plan and request.plan.first_cut < request.num_tokens:
+                assert request.ledger
 
     def execute(self, output):
         """What a worker does, with a label in place of each key and value."""
-        step, cached = getattr(output, "kvevict", Step()), output.scheduled_cached_reqs
+        step, cached = step_of(output), output.scheduled_cached_reqs
         self.seen["preempted"] += len(output.preempted_req_ids)
         for new in output.scheduled_new_reqs:
             request = self.requests[int(new.req_id)]

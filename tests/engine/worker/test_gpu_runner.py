@@ -7,6 +7,8 @@ import pytest
 from tests.support import processes
 from tests.support.models import tokens
 
+pytestmark = pytest.mark.engine
+
 slow = pytest.mark.slow
 
 

@@ -19,7 +19,7 @@ def test_the_attention_hook_traces_as_one_graph_and_follows_later_steps(llm, mon
         return output.copy_(query)
 
     def forward(query, output):
-        return hook(attend, None, query, None, None, None, None, output)
+        return hook(attend, None, query, None, None, None, object, output)
 
     def backend(graph, inputs):
         graphs.append(graph)
@@ -29,10 +29,10 @@ def test_the_attention_hook_traces_as_one_graph_and_follows_later_steps(llm, mon
     with torch.inference_mode():
         for rows in ([3, 4], [9, 1]):
             query = torch.randn(2, 4, 16)
-            evictor.queries.expect(torch.tensor(rows))
+            evictor.recorder.queries.expect(torch.tensor(rows))
             compiled(query, torch.empty_like(query))
-            assert torch.equal(evictor.queries.data[1, rows], query)
-        evictor.queries.reset()
+            assert torch.equal(evictor.recorder.queries.data[1, rows], query)
+        evictor.recorder.queries.reset()
     assert len(graphs) == 1
 
 
@@ -40,7 +40,11 @@ def test_what_the_forward_pass_reads_never_moves(llm):
     evictor, seen = engines.evictor(llm), set()
     cases = [(tokens(90), {"kv_policy": name, "kv_capacity": 48}) for name in ("adakv", "h2o")]
     for _ in engines.steps(llm, cases):
-        read = (evictor.queries.data, evictor.queries.destinations, evictor.hidden)
+        read = (
+            evictor.recorder.queries.data,
+            evictor.recorder.queries.destinations,
+            evictor.addressing.lengths.unread,
+        )
         read += (evictor.uneven.tokens, evictor.uneven.extents, evictor.cache.origins)
         seen.add(tuple((tensor.data_ptr(), tensor.shape) for tensor in read))
     assert len(seen) == 1
@@ -59,7 +63,7 @@ class NoSync(TorchDispatchMode):
 @pytest.mark.parametrize("policy", ["snapkv", "h2o", "quest", "restkv", "random"])
 def test_an_even_cut_never_waits_for_the_device(llm, monkeypatch, policy):
     evictor = engines.evictor(llm)
-    run, calls = evictor.compactor.run, []
+    run, calls = evictor.cutter.compactor.run, []
 
     def watched(jobs):
         with NoSync():
@@ -67,6 +71,6 @@ def test_an_even_cut_never_waits_for_the_device(llm, monkeypatch, policy):
 
     # Only on a CPU does `move` look for the entries that stay.
     monkeypatch.setattr(evictor.cache, "move", lambda *args, **options: None)
-    monkeypatch.setattr(evictor.compactor, "run", watched)
+    monkeypatch.setattr(evictor.cutter.compactor, "run", watched)
     engines.generate(llm, [(tokens(90), {"kv_policy": policy, "kv_capacity": 48})])
     assert len(calls) >= 3

@@ -36,7 +36,7 @@ def test_real_models_keep_most_of_their_pool(name, kept):
 def test_an_idle_cpu_server_holds_under_a_twentieth_of_its_pool():
     """SmolLM2-135M with 4 GiB."""
     demand = Demand(64, 1024, tokens_per_ring(Settings(), 64), roomy=True)
-    ours, pool = Footprint(30, 9, 3, 64, 4, 8192, True, demand), 4 << 30
+    ours, pool = Footprint(30, 9, 3, 64, 4, 512, 8192, True, demand), 4 << 30
     assert ours.query_bytes(pool // ours.token_bytes) < 0.045 * pool
 
 
@@ -53,7 +53,7 @@ def test_the_reserve_covers_the_dearest_cuts_and_little_more(policy):
 def test_the_reserve_covers_an_uneven_cut(policy, monkeypatch):
     """On real tensors, as it reads its counts. So many layers that ranking them all is dearest."""
     model, tokens = Model(0, 96, 2, 2, 4096, head_size=16), 4096
-    ours = Footprint(96, 2, 2, 16, 2, tokens, True, model.footprint.demand)
+    ours = Footprint(96, 2, 2, 16, 2, 64, tokens, True, model.footprint.demand)
     cutter = counted.compactor(model, tokens, "cpu")
     monkeypatch.setattr(cutter.cache, "move", PagedCache.move.__get__(cutter.cache))
     monkeypatch.setattr(cutter.cache, "attention_sum", lambda q, rows, _: torch.rand(rows.shape))

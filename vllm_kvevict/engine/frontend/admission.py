@@ -1,26 +1,27 @@
 """Plans each request in vLLM's front end, where a bad one can still be refused."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import msgspec
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.utils import length_from_prompt_token_ids_or_embeds
-from vllm.v1.engine import EngineCoreReadyResponse
+from vllm.v1.engine import EngineCoreReadyResponse, EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import MPClient
 from vllm.v1.engine.input_processor import InputProcessor
 
 from vllm_kvevict.engine.config import POOL_TOKENS, is_on, limits, server_settings
-from vllm_kvevict.engine.frontend import exchange, outputs, prompts
-from vllm_kvevict.engine.hooks import around
+from vllm_kvevict.engine.frontend import exchange, prompts
 from vllm_kvevict.engine.messages import attach_plan
 from vllm_kvevict.errors import SettingError, bad_value
 from vllm_kvevict.planning.planner import Prompt, output_limit, plan_request
 from vllm_kvevict.planning.settings import REQUEST_FIELDS, eviction_fields, read_request
 from vllm_kvevict.planning.timetable import Plan
+
+if TYPE_CHECKING:
+    from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 
 SWITCHED_OFF = (
     "KV eviction is not switched on. Start the server with `kvevict serve`, or with "
@@ -29,44 +30,59 @@ SWITCHED_OFF = (
 FULL_CACHE = "Send kv_policy='none' to keep the full cache"
 
 
-@functools.cache
-def install() -> None:
-    prompts.install()
-    outputs.install()
-
-    @around(MPClient, "_apply_ready_response")
-    def _(apply: Callable[..., None], self: MPClient, payload: bytes) -> None:
-        apply(self, payload)
-        if payload and is_on(self.vllm_config):
-            info = msgspec.msgpack.decode(payload, type=EngineCoreReadyResponse).cache_config_info
-            cache, tokens = self.vllm_config.cache_config, int(info[POOL_TOKENS])
-            setattr(cache, POOL_TOKENS, min(tokens, getattr(cache, POOL_TOKENS, tokens)))
-
-    @around(InputProcessor, "process_inputs")
-    def _(
-        process: Callable[..., Any], self: Any, request_id: str, prompt: Any, *args: Any, **kw: Any
-    ) -> Any:
-        request = process(self, request_id, prompt, *args, **kw)
-        if (params := request.sampling_params) is not None:  # the request's own copy
-            plan, params.max_tokens = _admit(self, prompts.of_request(request, prompt), params)
-            params.min_tokens = min(params.min_tokens, params.max_tokens)
-            attach_plan(params, plan)
-        return request
-
-    @around(AsyncLLM, "generate")
-    def _(
-        generate: Callable[..., Any],
-        self: Any,
-        prompt: Any,
-        sampling_params: Any,
-        *a: Any,
-        **k: Any,
-    ) -> Any:
-        check_early(self, prompt, sampling_params)
-        return generate(self, prompt, sampling_params, *a, **k)
+T = TypeVar("T")
 
 
-def check_early(engine: AsyncLLM, prompt: Any, params: SamplingParams) -> None:
+def learn_pool_size(apply: Callable[..., None], self: MPClient, payload: bytes) -> None:
+    apply(self, payload)
+    if payload and is_on(self.vllm_config):
+        info = msgspec.msgpack.decode(payload, type=EngineCoreReadyResponse).cache_config_info
+        cache, tokens = self.vllm_config.cache_config, int((info or {})[POOL_TOKENS])
+        setattr(cache, POOL_TOKENS, min(tokens, getattr(cache, POOL_TOKENS, tokens)))
+
+
+def plan_input(
+    process: Callable[..., EngineCoreRequest],
+    self: InputProcessor,
+    request_id: str,
+    prompt: object,
+    *args: object,
+    **kwargs: object,
+) -> EngineCoreRequest:
+    request = process(self, request_id, prompt, *args, **kwargs)
+    if (params := request.sampling_params) is not None:  # the request's own copy
+        plan, params.max_tokens = _admit(self, prompts.of_request(request, prompt), params)
+        params.min_tokens = min(params.min_tokens, params.max_tokens or params.min_tokens)
+        attach_plan(params, plan)
+    return request
+
+
+def refuse_before_stream(
+    generate: Callable[..., T],
+    self: AsyncLLM,
+    prompt: object,
+    sampling_params: SamplingParams,
+    *args: object,
+    **kwargs: object,
+) -> T:
+    check_early(self, prompt, sampling_params)
+    return generate(self, prompt, sampling_params, *args, **kwargs)
+
+
+def refuse_before_response(
+    generate: Callable[..., T],
+    self: "OpenAIServingResponses",
+    *,
+    engine_input: object,
+    sampling_params: SamplingParams,
+    **kwargs: object,
+) -> T:
+    """Unlike the other routes, this one only calls the engine once its stream has begun."""
+    check_early(cast(AsyncLLM, self.engine_client), engine_input, sampling_params)
+    return generate(self, engine_input=engine_input, sampling_params=sampling_params, **kwargs)
+
+
+def check_early(engine: AsyncLLM, prompt: object, params: SamplingParams) -> None:
     """Refuse a request now: `generate` only runs after a stream has answered 200."""
     if exchange.current.get() and isinstance(prompt, dict) and "type" in prompt:
         source = prompts.of_input(prompt)
@@ -76,7 +92,7 @@ def check_early(engine: AsyncLLM, prompt: Any, params: SamplingParams) -> None:
 
 def _admit(
     processor: InputProcessor, source: prompts.Source, params: SamplingParams
-) -> tuple[Plan | None, int]:
+) -> tuple[Plan | None, int | None]:
     """A request's plan and output limit."""
     http = exchange.current.get() or exchange.Exchange()
     try:
@@ -101,7 +117,7 @@ def _admit(
 def _plan(
     processor: InputProcessor,
     source: prompts.Source,
-    fields: dict[str, Any],
+    fields: dict[str, object],
     params: SamplingParams,
 ) -> tuple[Plan | None, int]:
     config = processor.vllm_config

@@ -2,7 +2,6 @@
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
 
 from vllm_kvevict.errors import SettingError
 from vllm_kvevict.planning.timetable import Usage
@@ -22,7 +21,7 @@ class Tally:
 
 @dataclass
 class Exchange:
-    fields: dict[str, Any] = field(default_factory=dict)
+    fields: dict[str, object] = field(default_factory=dict)
     """The eviction fields as the client sent them, before vLLM's schema converted any."""
     error: SettingError | None = None
     """Raised when generation starts, so that each route reports it in its own shape."""

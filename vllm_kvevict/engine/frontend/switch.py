@@ -1,49 +1,68 @@
 """Switches eviction on for engines whose `additional_config` has a `kvevict` entry."""
 
+import argparse
+import logging
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
-from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
-
-from vllm_kvevict.engine.hooks import around
+from vllm_kvevict.engine import patches, worker_class
+from vllm_kvevict.engine.patches import Stage
 from vllm_kvevict.planning.settings import read_server
 from vllm_kvevict.version import require_supported_vllm, vllm_supported
 
+if TYPE_CHECKING:  # this module is imported under any vLLM
+    from vllm.config import VllmConfig
+    from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
+
 MIDDLEWARE = "kvevict_server.middleware.EvictionMiddleware"
+SCHEDULERS = "vllm_kvevict.engine.scheduling.scheduler"
+
+logger = logging.getLogger("vllm.kvevict")
 
 
-def install() -> None:
-    @around(EngineArgs, "create_engine_config")
-    def _(create: Callable[..., Any], self: EngineArgs, *args: Any, **kwargs: Any) -> Any:
-        wanted = isinstance(self.additional_config, dict) and "kvevict" in self.additional_config
-        if wanted:  # before the model is looked up, which can take a while
-            require_supported_vllm()
-            read_server(self.additional_config["kvevict"])
-        config = create(self, *args, **kwargs)
+def create_engine_config(
+    create: Callable[..., "VllmConfig"], self: "EngineArgs", *args: object, **kwargs: object
+) -> "VllmConfig":
+    wanted = isinstance(self.additional_config, dict) and "kvevict" in self.additional_config
+    if wanted:  # before the model is looked up, which can take a while
+        require_supported_vllm()
+        patches.check(Stage.PLUGIN, Stage.SIZING)
+        read_server(self.additional_config["kvevict"])
+    config = create(self, *args, **kwargs)
+    if wanted:
+        patches.install(Stage.FRONT_END)
+        switch_on(config)
+    else:
+        install_if_possible(Stage.FRONT_END)
+    return config
+
+
+def install_if_possible(stage: Stage) -> None:
+    """With eviction off the hooks only refuse its fields, which is no reason to stop a server."""
+    try:
         if vllm_supported():
-            from vllm_kvevict.engine.frontend import admission
-
-            admission.install()
-        if wanted:
-            switch_on(config)
-        return config
-
-    @around(AsyncEngineArgs, "from_cli_args")
-    def _(read: Callable[..., Any], cls: type, args: Any) -> Any:
-        # The server builds its app from this same namespace, after the engine.
-        if vllm_supported() and MIDDLEWARE not in getattr(args, "middleware", [MIDDLEWARE]):
-            args.middleware = [MIDDLEWARE, *args.middleware]
-        return read(cls, args)
+            patches.install(stage)
+    except patches.HookError as error:
+        logger.warning("KV eviction is off, and its fields may be ignored: %s", error)
 
 
-def switch_on(config: Any) -> None:
-    from vllm_kvevict.engine import worker_class
+def add_middleware(
+    read: Callable[..., "AsyncEngineArgs"], cls: type, args: argparse.Namespace
+) -> "AsyncEngineArgs":
+    """The server builds its app from this same namespace, after the engine."""
+    if vllm_supported() and MIDDLEWARE not in getattr(args, "middleware", [MIDDLEWARE]):
+        args.middleware = [MIDDLEWARE, *args.middleware]
+    if hasattr(args, "middleware") and "kvevict" in (args.additional_config or ()):
+        require_supported_vllm()
+        patches.check(Stage.API_SERVER)
+    return read(cls, args)
+
+
+def switch_on(config: "VllmConfig") -> None:
     from vllm_kvevict.engine.config import check_defaults, check_features
 
     check_features(config)
     check_defaults(config)
     scheduler = "Async" if config.scheduler_config.async_scheduling else "Sync"
-    config.scheduler_config.scheduler_cls = (
-        f"vllm_kvevict.engine.scheduling.scheduler.{scheduler}Scheduler"
-    )
+    config.scheduler_config.scheduler_cls = f"{SCHEDULERS}.{scheduler}Scheduler"
     config.parallel_config.worker_cls = worker_class.name_for(config.parallel_config.worker_cls)

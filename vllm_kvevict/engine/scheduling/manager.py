@@ -1,59 +1,18 @@
 """A block manager that allocates for the entries a request holds, not the tokens it has seen."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
+from vllm.config import VllmConfig
 from vllm.utils.math_utils import cdiv
-from vllm.v1.core import kv_cache_planning
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import ManagerConfig
+from vllm.v1.request import Request
 
 from vllm_kvevict import policies
-from vllm_kvevict.engine.hooks import around
+from vllm_kvevict.engine.scheduling.progress import Progress
 from vllm_kvevict.planning.timetable import Plan
-
-
-@dataclass
-class Progress:
-    """How far through its plan a request has been scheduled."""
-
-    plan: Plan
-    last_cut: int = 0
-    evicted: int = 0
-    due: int = 0
-    """Where the step before the next cut ends: at the cut, or after its probe."""
-    accumulated: int = 0
-    """The first query that the policy has yet to accumulate."""
-    ring_from: int | None = None
-    """A step that computes this position, or a later one, needs a query ring."""
-
-    def __post_init__(self) -> None:
-        self.accumulated = self.plan.history_from or 0
-        self.advance(0)
-
-    def advance(self, cut: int) -> None:
-        upcoming = self.plan.next_cut(cut)
-        self.last_cut, self.evicted = cut, self.plan.evicted(cut)
-        self.due = upcoming + self.plan.probe_at(upcoming)
-        self.ring_from = self.plan.first_query(upcoming)
-
-
-def tokens_in(pool: Any) -> int:
-    """The entries that a `KVCacheConfig` would hold if the evicting layers had all its blocks."""
-    groups = [group for group in pool.kv_cache_groups if group.manager_cls is EvictingManager]
-    return pool.num_blocks * groups[0].block_size // len(groups)
-
-
-@around(kv_cache_planning, "shrink_kv_cache_configs")
-def _(shrink: Callable[..., None], vllm_config: Any, *args: Any, **kwargs: Any) -> None:
-    """An extensible pool is checked again after warm-up. It is still being sized then."""
-    cache = vllm_config.cache_config
-    capacity, cache.num_gpu_blocks = cache.num_gpu_blocks, None
-    try:
-        shrink(vllm_config, *args, **kwargs)
-    finally:
-        cache.num_gpu_blocks = capacity
 
 
 class EvictingManager(FullAttentionManager):
@@ -72,7 +31,7 @@ class EvictingManager(FullAttentionManager):
 
     @classmethod
     def max_allocated_blocks_per_request(
-        cls, config: Any, block_size: int, dcp_sharded: bool, vllm_config: Any
+        cls, config: ManagerConfig, block_size: int, dcp_sharded: bool, vllm_config: VllmConfig
     ) -> int:
         """Lift the start-up check that the pool holds `max_model_len` tokens.
 
@@ -90,7 +49,7 @@ class EvictingManager(FullAttentionManager):
         if not self.enable_caching:
             return range(0)
         untouched = 0 if policies.get(plan.policy).uneven else plan.protection.prefix
-        return range(untouched // self.block_size, cdiv(plan.kept(plan.first_cut), self.block_size))
+        return range(untouched // self.block_size, cdiv(plan.leg().keeps, self.block_size))
 
     def _to_replace(self, request_id: str, plan: Plan, hits: Sequence[KVCacheBlock]) -> list[int]:
         if plan.keep_cached:
@@ -144,7 +103,7 @@ class EvictingManager(FullAttentionManager):
         )
         self.block_pool.evict_blocks({b.block_id for i, b in blocks if i not in replacements})
 
-    def cache_blocks(self, request: Any, *args: Any, **kwargs: Any) -> None:
+    def cache_blocks(self, request: Request, *args: Any, **kwargs: Any) -> None:
         if progress := self.progress.get(request.request_id):
             in_place = request.request_id in self._replacements and not progress.plan.keep_cached
             if progress.last_cut or in_place:

@@ -7,16 +7,14 @@ it is sent the request again, as vLLM does for streaming input, and resumes at t
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.request import Request
 
-from vllm_kvevict.engine.scheduling.manager import Progress
+from vllm_kvevict.engine.scheduling.progress import Progress
 
 
 def insert(new: NewRequestData, progress: Progress) -> None:
     """Put the next cut's probe, if it has one, into the tokens that the runner will read."""
-    plan = progress.plan
-    cut = plan.next_cut(progress.last_cut)
-    if length := plan.probe_at(cut):
-        tokens = new.prefill_token_ids = list(new.prefill_token_ids)
-        tokens[cut : cut + length] = tokens[plan.prompt_tokens - length : plan.prompt_tokens]
+    if (leg := progress.leg).probe:
+        tokens = new.prefill_token_ids = list(new.prefill_token_ids or ())
+        tokens[leg.cut : leg.due] = tokens[leg.prompt_tokens - leg.probe : leg.prompt_tokens]
 
 
 def undo(

@@ -5,19 +5,22 @@ torch's attention over unpaged keys in place of the backend's, and the evicted k
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from vllm.config import CUDAGraphMode
 from vllm.platforms import current_platform
 
-from vllm_kvevict.cut.compaction import Job
-from vllm_kvevict.engine.hooks import around
+from vllm_kvevict.cut.selection import Selection
+from vllm_kvevict.cut.state import PagedTask
+from vllm_kvevict.engine.patches import wrap_one
 from vllm_kvevict.engine.worker.evictor import Evictor
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 
 
 @dataclass
@@ -37,58 +40,46 @@ class Audit:
         self.cuts: dict[str, list[Cut]] = defaultdict(list)
         self.replayed: list[Cut] | None = None
         self.seen: dict[int, list[tuple[Tensor, ...]]] = defaultdict(list)
-        self.num_tokens = 0
         self.steps = Counter[str]()
         """By graph mode, those in which something was evicted."""
         if graphs := getattr(evictor.runner, "cudagraph_manager", None):
-            around(graphs, "dispatch")(self._dispatch)
-        around(evictor, "begin")(self._begin)
-        around(evictor.compactor, "run")(self._note_cuts)
-        for index, layer in enumerate(evictor.layers.values()):
-            around(layer.impl, "forward")(self._forward_for(index))
+            wrap_one(graphs, "CudaGraphManager.dispatch", self._dispatch)
+        evictor.cutter.compactor.observers.append(self._note_cut)
+        evictor.observers.append(self._replace_attention)
 
     def _dispatch(
-        self, dispatch: Callable[..., Any], num_reqs: int, num_tokens: int, *a: Any, **k: Any
-    ) -> Any:
+        self,
+        dispatch: Callable[..., "BatchExecutionDescriptor"],
+        num_reqs: int,
+        num_tokens: int,
+        *args: object,
+        **kwargs: object,
+    ) -> "BatchExecutionDescriptor":
         """The requests under test replay their graphs. The reference is Python, and must not."""
-        chosen = dispatch(num_reqs, num_tokens, *a, **k)
+        chosen = dispatch(num_reqs, num_tokens, *args, **kwargs)
         if self.replayed is not None:
             return type(chosen)(CUDAGraphMode.NONE, num_tokens, num_reqs)
-        self.steps[chosen.cg_mode.name] += any(held.cut for held in self.evictor.held.values())
+        self.steps[chosen.cg_mode.name] += any(h.cut for h in self.evictor.cutter.held.values())
         return chosen
 
-    def _begin(self, begin: Callable[..., None], output: Any) -> None:
-        begin(output)
-        self.num_tokens = output.total_num_scheduled_tokens
-        for request_id in self.evictor.step.started:  # again, after a preemption
-            self.cuts.pop(request_id.partition("-")[0], None)
+    def _note_cut(self, task: PagedTask, selection: Selection) -> None:
+        cuts, queries = self.cuts[task.request_id.partition("-")[0]], None
+        if not task.held.cut:  # the first, perhaps again after a preemption
+            cuts.clear()
+        if task.query_rows and task.end == task.cut:
+            rows = self.evictor.cutter.compactor.upload([task.query_rows])
+            queries = self.evictor.recorder.queries.read(slice(None), rows)[0].cpu()
+        cuts.append(Cut(task.cut, selection.positions.cpu(), queries))
 
-    def _note_cuts(self, run: Callable[..., None], jobs: Sequence[Job]) -> None:
-        run(jobs)
-        for task, job in zip(self.evictor.step.tasks, jobs, strict=True):
-            if job.cut and job.held.positions is not None:
-                queries = None
-                if job.query_rows and job.end == job.cut:
-                    rows = self.evictor.compactor.upload([job.query_rows])
-                    queries = self.evictor.queries.read(slice(None), rows)[0].cpu()
-                cut = Cut(job.cut, job.held.positions.cpu(), queries)
-                self.cuts[task.request_id.partition("-")[0]].append(cut)
+    def _replace_attention(
+        self, index: int, query: Tensor, key: Tensor, value: Tensor, output: Tensor
+    ) -> None:
+        if self.replayed is not None:
+            count = self.evictor.num_tokens
+            self.seen[index].append(tuple(t[:count].float().clone() for t in (query, key, value)))
+            output[:count] = self._attend(index)[-count:]
 
-    def _forward_for(self, index: int) -> Callable[..., Any]:
-        def forward(attend: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
-            result = attend(layer, *args, **kwargs)
-            query, key, value, _, metadata, *rest = args
-            if self.replayed is not None and metadata is not None:
-                count, output = self.num_tokens, rest[0] if rest else kwargs["output"]
-                self.seen[index].append(
-                    tuple(t[:count].float().clone() for t in (query, key, value))
-                )
-                output[:count] = self._attend(index, layer.impl.scale)[-count:]
-            return result
-
-        return forward
-
-    def _attend(self, index: int, scale: float) -> Tensor:
+    def _attend(self, index: int) -> Tensor:
         q, k, v = (
             torch.cat(parts).transpose(0, 1) for parts in zip(*self.seen[index], strict=True)
         )
@@ -99,11 +90,9 @@ class Audit:
                 evicted = torch.ones(cut.at, dtype=torch.bool)
                 evicted[kept[kept >= 0]] = False
                 visible[head, cut.at :, : cut.at] &= ~evicted[:length]
-        mask = visible.to(q.device).repeat_interleave(len(q) // kv_heads, 0)
-        out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-        return out.transpose(0, 1)
+        return self.evictor.rules[index].attend(q, k, v, visible).transpose(0, 1)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         """What this worker has run with."""
         evictor = self.evictor
         backends = {layer.attn_backend.get_name() for layer in evictor.layers.values()}
@@ -111,7 +100,7 @@ class Audit:
             "device": current_platform.get_device_name(),
             "backends": " and ".join(sorted(backends)),
             "kernels": type(evictor.cache).__name__,
-            "block_size": evictor.block_size,
+            "block_size": evictor.cutter.block_size,
             "extensible": bool(evictor.config.cache_config.enable_extensible_kv_cache),
             "graphs": evictor.config.compilation_config.cudagraph_mode.name,
             "steps": dict(+self.steps),

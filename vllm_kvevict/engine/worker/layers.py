@@ -8,9 +8,14 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig, get_layers_from_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import Attention
+from vllm.platforms import current_platform
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 
-from vllm_kvevict.engine.config import OTHER_MODEL, refuse
+from vllm_kvevict.cache.formats import EntryFormat, format_for
+from vllm_kvevict.cache.paged import PagedCache, open_cache
+from vllm_kvevict.cache.rules import AttentionRule
+from vllm_kvevict.cache.selfcheck import accelerated
+from vllm_kvevict.engine.config import OTHER_MODEL, on_cpu, refuse
 
 logger = init_logger("vllm.kvevict")
 
@@ -32,19 +37,19 @@ def evicting_layers(config: VllmConfig) -> dict[str, Attention]:
             continue
         if cache.manager_cls is FullAttentionManager or (
             cache.manager_cls is SlidingWindowManager
-            and layer.sliding_window >= config.model_config.max_model_len
+            and (layer.sliding_window or 0) >= config.model_config.max_model_len
         ):
-            _check(layer)
+            rule_of(layer)  # which refuses what it cannot describe
             found[name] = layer
         elif config.scheduler_config.disable_hybrid_kv_cache_manager:
             remedy = "Add --no-disable-hybrid-kv-cache-manager"
             raise refuse("local-attention layers in the full-attention blocks", remedy)
-    if len({shape_of(layer) for layer in found.values()}) > 1:
+    if len({(shape_of(layer), format_of(layer)) for layer in found.values()}) > 1:
         raise refuse("full-attention layers of different shapes", OTHER_MODEL)
     return found
 
 
-def _check(layer: Attention) -> None:
+def rule_of(layer: Attention) -> AttentionRule:
     variants = layer.impl.get_impl_variants()  # a composite backend shows neither setting itself
     for used, feature in (
         (
@@ -53,13 +58,33 @@ def _check(layer: Attention) -> None:
         ),
         (any(getattr(impl, "logits_soft_cap", None) for impl in variants), "soft-capped attention"),
         (layer.has_sink, "learned attention sinks"),
-        (layer.head_size != layer.head_size_v, "keys and values of different sizes"),
-        (layer.attn_backend.forward_includes_kv_cache_update, layer.attn_backend.get_name()),
     ):
         if used:
             raise refuse(feature, OTHER_MODEL)
-    if layer.kv_cache_torch_dtype not in (torch.float32, torch.float16, torch.bfloat16):
+    return AttentionRule(layer.impl.scale)
+
+
+def format_of(layer: Attention) -> EntryFormat:
+    if layer.head_size != layer.head_size_v:
+        raise refuse("keys and values of different sizes", OTHER_MODEL)
+    if layer.attn_backend.forward_includes_kv_cache_update:  # so its layout cannot be learnt
+        raise refuse(layer.attn_backend.get_name(), OTHER_MODEL)
+    if (found := format_for(layer.head_size, layer.kv_cache_torch_dtype)) is None:
         raise refuse("a quantized KV cache", "Set --kv-cache-dtype to float16 or bfloat16")
+    return found
+
+
+def cache_of(layers: dict[str, Attention]) -> PagedCache:
+    """Their part of the pool, on the fastest kernels that work here."""
+    first, views = next(iter(layers.values())), [layer.kv_cache for layer in layers.values()]
+    if not (entry := format_of(first)).compiled:
+        return PagedCache(views, entry)
+    write = getattr(first.impl, "do_kv_cache_update")  # noqa: B009  # only on such backends
+    cache = open_cache(views, lambda k, v, slots: write(first, k, v, views[0], slots))
+    # vLLM's own CPU build keeps to torch: its thread pool is not numba's.
+    if type(cache) is not PagedCache or current_platform.is_cpu():
+        return cache
+    return accelerated(cache, views, first.num_heads // first.num_kv_heads, triton=not on_cpu())
 
 
 def shape_of(layer: Attention) -> Shape:

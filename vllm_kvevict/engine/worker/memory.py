@@ -1,11 +1,34 @@
 """Makes vLLM leave room for the plugin's `Footprint` when it sizes the pool."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
+
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention import Attention
 
 from vllm_kvevict.cut.footprint import Footprint
+from vllm_kvevict.engine.config import demand, server_settings
+from vllm_kvevict.engine.worker.layers import format_of
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.extensible_kv_cache import ExtensibleKVCache
 
 MIB = 2**20
+
+
+def footprint_of(config: VllmConfig, layers: dict[str, Attention]) -> Footprint:
+    layer = next(iter(layers.values()))
+    return Footprint(
+        layers=len(layers),
+        heads=layer.num_heads,
+        kv_heads=layer.num_kv_heads,
+        head_size=layer.head_size,
+        itemsize=layer.dtype.itemsize,
+        entry_bytes=format_of(layer).entry_bytes,
+        max_model_len=config.model_config.max_model_len,
+        uneven=bool(server_settings(config).uneven),
+        demand=demand(config),
+    )
 
 
 def pool_bytes(footprint: Footprint, budget: int, *beside: Callable[[int], int]) -> int:
@@ -22,13 +45,13 @@ def pool_bytes(footprint: Footprint, budget: int, *beside: Callable[[int], int])
     )
 
 
-def blocks_beside_reserve(footprint: Footprint, pool: Any, measured: int) -> int:
-    """Of the blocks that vLLM found room for in an `ExtensibleKVCache`, those that it may use."""
+def blocks_beside_reserve(footprint: Footprint, pool: "ExtensibleKVCache", measured: int) -> int:
+    """Of the blocks that vLLM found room for, those that it may use."""
     budget = pool.physical_bytes_for(measured)
     return pool.blocks_within(pool_bytes(footprint, budget, footprint.reserved_bytes))
 
 
-def lift_allocator_cap(pool: Any, measured: int) -> None:
+def lift_allocator_cap(pool: "ExtensibleKVCache", measured: int) -> None:
     """vLLM capped torch's allocator for the pool that it measured. Give it what was kept back."""
     if pool.torch_memory_limit is not None:
         kept_back = pool.physical_bytes_for(measured) - pool.physical_bytes

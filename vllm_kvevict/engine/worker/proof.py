@@ -7,7 +7,7 @@ its integers are compared: some must move with the physical length, and none may
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,17 +16,20 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from vllm_kvevict.engine.config import refuse
 
+if TYPE_CHECKING:
+    from vllm.v1.worker.utils import AttentionGroup
+
 LENGTHS = (61, 37), (53, 37), (61, 19)
 """(logical, physical). The second changes only the one, and the third only the other."""
 IMAGE = {0: [(0, 63)]}
 """Bidirectional tokens, which send a composite backend to its other half."""
 DEPTH = 4
 
-Hide = Callable[[np.ndarray], AbstractContextManager[None]]
-"""Within the context, each row of the batch has evicted that many entries."""
+Shorten = Callable[[np.ndarray], AbstractContextManager[None]]
+"""Within the context, each request of the batch has evicted that many entries."""
 
 
-def _integers(value: Any, path: tuple[object, ...] = ()) -> Iterator[tuple[object, list[int]]]:
+def _integers(value: object, path: tuple[object, ...] = ()) -> Iterator[tuple[object, list[int]]]:
     """The leading integers of everything that `value` holds, by where they were found."""
     if isinstance(value, Tensor):
         if value.dtype in (torch.int32, torch.int64):
@@ -39,7 +42,7 @@ def _integers(value: Any, path: tuple[object, ...] = ()) -> Iterator[tuple[objec
             yield from _integers(part, (*path, name))
 
 
-def _attributes(value: Any) -> list[tuple[str, Any]]:
+def _attributes(value: object) -> list[tuple[str, object]]:
     names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
     return [] if callable(value) else [(name, getattr(value, name, None)) for name in names]
 
@@ -64,13 +67,15 @@ def _request(table: Tensor, length: int, count: int, image: bool) -> CommonAtten
     )
 
 
-def prove_lengths(group: Any, table: Tensor, hide: Hide, graphs: bool, composite: bool) -> None:
-    """Stop unless every way in which an `AttentionGroup` builds its metadata follows `hide`."""
+def prove_lengths(
+    group: "AttentionGroup", table: Tensor, shorten: Shorten, graphs: bool, composite: bool
+) -> None:
+    """Stop unless every way in which an `AttentionGroup` builds its metadata follows `shorten`."""
 
     def follows(count: int, image: bool = False, captured: object = None) -> bool:
         found = []
         for logical, physical in LENGTHS:
-            with hide(np.array([logical - physical])):
+            with shorten(np.array([logical - physical])):
                 built = group.build_metadata(_request(table, logical, count, image))
                 # A replay sees only what this step wrote to the addresses that were captured.
                 found.append(dict(_integers(built if captured is None else captured)))

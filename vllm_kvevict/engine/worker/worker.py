@@ -1,20 +1,32 @@
 """The worker's hooks, for GPUs and CPUs alike. `worker_class` mixes them into the platform's."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from vllm.logger import init_logger
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.worker.worker_base import WorkerBase
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_kvevict.engine.config import OTHER_MODEL, on_cpu, refuse
+from vllm_kvevict.engine import patches
+from vllm_kvevict.engine.config import OTHER_MODEL, on_cpu, refuse, tokens_in
 from vllm_kvevict.engine.hooks import require
-from vllm_kvevict.engine.scheduling.manager import EvictingManager, tokens_in
+from vllm_kvevict.engine.messages import step_of
+from vllm_kvevict.engine.scheduling.manager import EvictingManager
 from vllm_kvevict.engine.worker import memory
 from vllm_kvevict.engine.worker.audit import Audit
 from vllm_kvevict.engine.worker.evictor import Evictor
 from vllm_kvevict.engine.worker.layers import evicting_layers
+
+if TYPE_CHECKING:  # the platform's worker, which stands behind this class, has these methods
+    from vllm.v1.worker.gpu_worker import Worker as WorkerBase
+else:
+    from vllm.v1.worker.worker_base import WorkerBase
+
+StepOutput = ModelRunnerOutput | AsyncModelRunnerOutput
 
 logger = init_logger("vllm.kvevict")
 
@@ -26,14 +38,15 @@ class EvictingWorker(WorkerBase):
     evictor: Evictor | None = None
     """`None` on a pipeline stage that has no full-attention layer."""
 
-    def load_model(self, *args: Any, **kwargs: Any) -> None:
+    def load_model(self, *args: bool, **kwargs: bool) -> None:
+        patches.check(patches.Stage.WORKER)
         super().load_model(*args, **kwargs)
-        require(self.model_runner, "prepare_attn", "req_states")
+        require(self.model_runner, "req_states")
         if layers := evicting_layers(self.vllm_config):
             with self._maybe_get_memory_pool_context(SURVIVES_SLEEP):
                 self.evictor = Evictor(self.vllm_config, self.model_runner, layers)
 
-    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+    def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         configs = super().get_kv_cache_layer_configs()
         for name, config in configs.items():
             if self.evictor and name in self.evictor.layers:
@@ -52,26 +65,26 @@ class EvictingWorker(WorkerBase):
             return memory.pool_bytes(ours, available, ours.query_bytes)
         return memory.pool_bytes(ours, available, ours.query_bytes, ours.reserved_bytes)
 
-    def initialize_from_config(self, kv_cache_config: Any) -> None:
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         super().initialize_from_config(kv_cache_config)
         if self.evictor:
             with torch.inference_mode(), self._maybe_get_memory_pool_context(SURVIVES_SLEEP):
                 self.evictor.attach()
 
-    def compile_or_warm_up_model(self) -> Any:
+    def compile_or_warm_up_model(self) -> CompilationTimes:
         result = super().compile_or_warm_up_model()
-        self._measured_blocks = measured = result.num_kv_blocks
-        if measured is None:
+        if result.num_kv_blocks is None:
             self._pool_is_final()
-        elif self.evictor:
-            pool = self.model_runner.extensible_kv_cache
-            usable = memory.blocks_beside_reserve(self.evictor.footprint, pool, measured)
-            return result._replace(num_kv_blocks=usable)
-        return result
+            return result
+        self._measured_blocks = usable = result.num_kv_blocks
+        if self.evictor and (pool := self.model_runner.extensible_kv_cache):
+            usable = memory.blocks_beside_reserve(self.evictor.footprint, pool, usable)
+        return result._replace(num_kv_blocks=usable)
 
     def extend_kv_cache(self, num_blocks: int) -> None:
         super().extend_kv_cache(num_blocks)
-        memory.lift_allocator_cap(self.model_runner.extensible_kv_cache, self._measured_blocks)
+        if pool := self.model_runner.extensible_kv_cache:
+            memory.lift_allocator_cap(pool, self._measured_blocks)
         self._pool_is_final()
 
     def _pool_is_final(self) -> None:
@@ -80,13 +93,13 @@ class EvictingWorker(WorkerBase):
         if not on_cpu():
             tokens = tokens_in(self.model_runner.kv_cache_config)
             evictor.cache.tile_size = evictor.footprint.tile_size(tokens)
-        queries, reserved = self.kvevict_bytes()
+        store, (queries, reserved) = evictor.recorder.queries, self.kvevict_bytes()
         logger.info(
             "KV eviction is on for %d layers. Beside the cache it holds %.0f MiB of queries "
             "(--kv-rings %d) and %.0f MiB for restkv, and keeps %.0f MiB free for cuts.",
             len(evictor.layers),
             queries / memory.MIB,
-            evictor.queries.first_spill // evictor.queries.ring,
+            store.first_spill // store.ring,
             evictor.output_metric.nbytes / memory.MIB,
             reserved / memory.MIB,
         )
@@ -97,27 +110,32 @@ class EvictingWorker(WorkerBase):
             return 0, 0
         tokens = tokens_in(self.model_runner.kv_cache_config)
         reserved = 0 if on_cpu() else self.evictor.footprint.reserved_bytes(tokens)
-        return self.evictor.queries.data.nbytes, reserved
+        return self.evictor.recorder.queries.data.nbytes, reserved
 
     @torch.inference_mode()
-    def execute_model(self, scheduler_output: Any) -> Any:
-        step, runner = getattr(scheduler_output, "kvevict", None), self.model_runner
-        for request_id in step.replaced if step else ():
+    def execute_model(self, scheduler_output: SchedulerOutput) -> StepOutput | None:
+        runner = self.model_runner
+        for request_id in step_of(scheduler_output).replaced:
             empty = tuple(list[int]() for _ in runner.kv_cache_config.kv_cache_groups)
-            index = runner.req_states.req_id_to_index[request_id]
-            runner.block_tables.append_block_ids(index, empty, overwrite=True)
-        if self.evictor is None:
-            return super().execute_model(scheduler_output)
-        self.evictor.begin(scheduler_output)
-        output = super().execute_model(scheduler_output)
-        self.evictor.finish()
+            seat = runner.req_states.req_id_to_index[request_id]
+            runner.block_tables.append_block_ids(seat, empty, overwrite=True)
+        if self.evictor:
+            self.evictor.begin(scheduler_output)
+        return super().execute_model(scheduler_output)
+
+    @torch.inference_mode()
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> StepOutput:
+        """vLLM calls this on every rank, after each step that had tokens and before the next."""
+        output = super().sample_tokens(grammar_output)
+        if self.evictor:
+            self.evictor.finish()
         return output
 
     def kvevict_seconds(self) -> list[float]:
-        return self.evictor.stopwatch.drain() if self.evictor else []
+        return self.evictor.cutter.stopwatch.drain() if self.evictor else []
 
     @torch.inference_mode()
-    def kvevict_audit(self, action: str, *args: Any) -> Any:
+    def kvevict_audit(self, action: str, *args: object) -> object:
         """For `kvevict check`: "start", then the methods of `Audit`."""
         if self.evictor is None:
             return None

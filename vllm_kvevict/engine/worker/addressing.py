@@ -1,0 +1,86 @@
+"""From positions to slots: where a step writes its entries, and how many attention reads."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_kvevict.cache.uneven import UnevenAttention
+from vllm_kvevict.cut.state import Held
+from vllm_kvevict.engine.worker.batch import Batch, upload
+from vllm_kvevict.engine.worker.lengths import Lengths
+
+
+class Addressing:
+    """State is kept by seat, so that a step needs no loop over requests."""
+
+    def __init__(
+        self, seats: int, max_tokens: int, uneven: UnevenAttention | None, device: torch.device
+    ) -> None:
+        self.uneven, self.device = uneven, device
+        self.lengths = Lengths(max_tokens, device)
+        self.evicted = np.zeros(seats, np.int64)
+        self.uneven_capacity = np.zeros(seats, np.int64)
+        """0 while a request's heads hold equal counts."""
+        self.attending = False
+        """Whether this step has tokens for the uneven kernel."""
+        self.tables: dict[object, Tensor] = {}
+        """The step's page table for each attention builder."""
+        self._joined: Tensor | None = None
+        self._columns: dict[object, int] = {}
+
+    def seat(self, seat: int, held: Held | None, uneven: bool = False) -> None:
+        """Call for each request that takes a seat, and after each cut."""
+        self.evicted[seat] = held.cut - held.num_kept if held else 0
+        self.uneven_capacity[seat] = 0
+        if uneven and self.uneven and held and held.positions is not None:
+            self.uneven_capacity[seat] = held.plan.capacity
+            self.uneven.assign(seat, held.positions)
+
+    def redirect(self, batch: Batch, groups: Sequence[tuple[Tensor, Tensor]], size: int) -> None:
+        """Rewrite each group's slot mapping, in place, from its table of blocks of `size`."""
+        members, unread = batch.members, self.evicted[batch.seats]
+        slots = batch.positions - unread[members]
+        capacities = self.uneven_capacity[batch.seats]
+        self.attending = bool(capacities.any())
+        if self.uneven and self.attending:
+            capacity = capacities[members]
+            added = np.where(capacity, slots + 1 - capacity, 0)
+            tokens = np.stack([batch.seats[members], members, capacity, added])
+            self.uneven.tokens[:, : len(members)] = upload(tokens, self.device)
+            unread = np.where(capacities, batch.starts, unread)  # leave the backend no work
+        if unread.any():
+            self.lengths.shorten(unread)
+            owners, blocks, offsets = upload(
+                np.stack([members, *np.divmod(slots, size)]), self.device
+            )
+            for table, mapping in groups:
+                torch.add(offsets, table[owners, blocks], alpha=size, out=mapping[: len(members)])
+
+    def reset(self) -> None:
+        """Dummy runs, as for an idle data-parallel rank, must find nothing left over."""
+        if self.uneven and self.attending:
+            self.uneven.tokens.zero_()
+        self.attending = False
+        self.lengths.restore()
+
+    def join_tables(self, builders: Sequence[object]) -> None:
+        """Given each layer's builder: if they differ, the uneven kernel needs all their tables."""
+        if self.uneven and len(self.tables) > 1:
+            widths = [table.shape[1] for table in self.tables.values()]
+            self._columns = dict(zip(self.tables, itertools.accumulate([0, *widths]), strict=False))
+            self.uneven.columns = upload(
+                np.array([self._columns[b] for b in builders]), self.device
+            )
+            self._joined = self.tables[builders[0]].new_zeros(len(self.evicted), sum(widths))
+
+    def note_table(self, builder: object, table: Tensor) -> None:
+        self.tables[builder] = table
+        if self._joined is not None and self.attending:
+            first = self._columns[builder]
+            self._joined[: len(table), first : first + table.shape[1]] = table
+
+    def uneven_table(self, builder: object) -> Tensor:
+        return self.tables[builder] if self._joined is None else self._joined

@@ -1,0 +1,58 @@
+"""Records a step's queries in the rings that the scheduler lent, and finds them again."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from vllm_kvevict.cache.queries import QueryStore
+from vllm_kvevict.engine.messages import Task
+from vllm_kvevict.engine.worker.batch import Batch, upload
+
+NO_RING = -1
+
+
+class Recorder:
+    def __init__(self, queries: QueryStore, seats: int) -> None:
+        self.queries = queries
+        self.loans: dict[str, int] = {}
+        self.recording = False
+        """Whether this step has a query to record."""
+        self._rings = np.full(seats, NO_RING)
+
+    def seat(self, seat: int, request_id: str) -> None:
+        """Call for each request that takes a seat, and whenever its loan changes."""
+        self._rings[seat] = self.loans.get(request_id, NO_RING)
+
+    def expect(self, batch: Batch, tasks: Sequence[Task]) -> None:
+        """Tell the forward pass where this step's queries go: a ring's worth for each borrower."""
+        if not self.loans:
+            return
+        store, members, positions = self.queries, batch.members, batch.positions
+        rings, oldest = self._rings[batch.seats][members], batch.starts + batch.counts - store.ring
+        wanted = (rings != NO_RING) & (positions >= oldest[members])
+        rows = np.where(wanted, rings * store.ring + positions % store.ring, store.trash)
+        for task in tasks:
+            if spilled := self._spilled(task):
+                last = batch.bounds[batch.request_ids.index(task.request_id)]
+                rows[last - len(spilled) : last] = spilled
+        self.recording = bool(wanted.any())
+        if self.recording:
+            store.expect(upload(rows, store.data.device))
+
+    def rows(self, task: Task) -> list[int]:
+        """Where the queries that a task needs were recorded, oldest first."""
+        size, spilled = self.queries.ring, self._spilled(task)
+        in_ring = range(task.first_query, task.end - len(spilled))
+        first = self.loans[task.request_id] * size if in_ring else 0
+        return [*(first + position % size for position in in_ring), *spilled]
+
+    def _spilled(self, task: Task) -> range:
+        if task.spill is None:
+            return range(0)
+        first = self.queries.first_spill + task.spill
+        return range(first, first + task.end - max(task.start, task.first_query))
+
+    def reset(self) -> None:
+        if self.recording:
+            self.queries.reset()
+        self.recording = False
