@@ -1,1 +1,3 @@
-"""Per-request KV-cache eviction for stock vLLM."""
+"""Per-request KV-cache eviction for stock vLLM. docs/api.md lists what programs may use."""
+
+from vllm_kvevict import _compat as _compat

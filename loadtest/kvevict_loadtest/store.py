@@ -30,6 +30,7 @@ def _load(where: str, text: str, needed: tuple[str, ...]) -> Json:
 
 
 def read_summary(folder: Path) -> Json:
+    """A run's `settings`, `notes` and `rows`. Raises `UserError` if they cannot be read."""
     if not (path := folder / SUMMARY).is_file():
         raise UserError(f"{folder}: holds no {SUMMARY}. Give the --out folder of a run")
     return _load(str(path), decode(str(path), path.read_bytes()), ("settings", "notes", "rows"))

@@ -13,19 +13,8 @@ from tests.support.models import tokens
 
 FOLDER = Path(__file__).parents[1] / "released"
 PACKAGES = ("vllm_kvevict", "kvevict_server", "kvevict_loadtest")
-POLICIES = [
-    "snapkv",
-    "adakv",
-    "pyramidkv",
-    "restkv",
-    "h2o",
-    "tova",
-    "quest",
-    "keydiff",
-    "lru",
-    "streaming",
-    "random",
-]
+POLICIES = ("snapkv", "adakv", "pyramidkv", "restkv", "h2o", "tova", "quest", "keydiff", "lru")
+POLICIES += ("streaming", "random")
 
 
 def batch(llm):
@@ -92,7 +81,9 @@ def _write(name, rows):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        with engines.offline(models.save("llama", Path(folder, "llama"))) as llm:
-            _write("batch.jsonl", batch(llm))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        engines.offline(models.save("llama", Path(folder, "llama"))) as llm,
+    ):
+        _write("batch.jsonl", batch(llm))
     _write("names.jsonl", names().items())
