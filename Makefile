@@ -7,7 +7,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 
 export VLLM_NO_USAGE_STATS ?= 1
 
-.PHONY: install serve test test-slow lint tools lock dashboards soak kvpress bench bench-gpu bench-peers
+.PHONY: install serve test test-quick test-slow lint tools lock dashboards soak kvpress bench bench-gpu bench-peers
 
 install: .venv/installed
 
@@ -24,7 +24,10 @@ serve: install
 		$(BIN)/kvevict serve '$(MODEL)' --host 127.0.0.1 --port $(PORT) $(ARGS)
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+test-quick: install
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not engine and not slow' $(ARGS)
 
 test-slow: install
 	$(BIN)/pytest -m slow $(ARGS)

@@ -8,6 +8,7 @@ os.environ.update(
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
     TORCHDYNAMO_DISABLE="1",
     OMP_NUM_THREADS="1",
+    VLLM_WORKER_MULTIPROC_METHOD="fork",  # saves each child its imports; `client` spawns
     HF_HUB_DISABLE_TELEMETRY="1",
 )
 
@@ -21,6 +22,18 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+SHARED = ("client", "server", "shared_llm", "llm")
+"""Fixtures that are engines."""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The tests of one engine run in one process, so that it starts once."""
+    for item in items:
+        if used := [name for name in SHARED if name in item.fixturenames]:
+            item.add_marker(pytest.mark.engine)
+            item.add_marker(pytest.mark.xdist_group(used[0]))
+
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
@@ -29,11 +42,16 @@ def tiny(tmp_path_factory):
     return lambda architecture="llama": models.save(architecture, root / architecture)
 
 
-@pytest.fixture(scope="module")
-def llm(tiny):
-    """An in-process engine with the plugin on and a pool of 8,192 tokens."""
-    with engines.offline(tiny()) as engine:
-        yield engine
+@pytest.fixture(scope="session")
+def shared_llm(tiny):
+    return engines.start(tiny())
+
+
+@pytest.fixture
+def llm(shared_llm):
+    """An in-process engine with the plugin on, a pool of 8,192 tokens and nothing cached."""
+    assert shared_llm.reset_prefix_cache(), "an earlier test left a request running"
+    return shared_llm
 
 
 @pytest.fixture(scope="session")
@@ -41,7 +59,8 @@ def client(tiny):
     """For `kvevict serve` with an API key and a pool of 2,048 tokens."""
     flags = ["--api-key", processes.KEY, "--kv-protect", "12.5%", "--max-model-len", "4096"]
     flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-    with processes.server(tiny(), *flags) as client:
+    env = os.environ | {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    with processes.server(tiny(), *flags, env=env) as client:
         client.headers["Authorization"] = f"Bearer {processes.KEY}"
         yield client
 

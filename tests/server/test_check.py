@@ -7,6 +7,8 @@ import pytest
 
 from tests.support import processes
 
+pytestmark = pytest.mark.engine
+
 FAULTS = {
     "differs from the reference": "paged.PagedCache.move = lambda *args, **options: None",
     "scored with the wrong queries": (

@@ -73,7 +73,9 @@ def test_compose_accepts_each_variant_but_not_without_secrets(file):
 
 def test_promtool_accepts_the_configuration_and_the_alerts_fire_as_meant():
     processes.run(program("promtool"), "check", "config", DEPLOY / "prometheus/prometheus.yml")
-    done = processes.run(program("promtool"), "test", "rules", processes.ROOT / "tests/server/alerts.yml")
+    done = processes.run(
+        program("promtool"), "test", "rules", processes.ROOT / "tests/server/alerts.yml"
+    )
     assert "SUCCESS" in done.stdout
 
 

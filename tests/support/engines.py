@@ -1,14 +1,14 @@
 """Real vLLM engines, in this process."""
 
 import contextlib
-import gc
+
+_started = []
+"""None is shut down: it would take the process group of the others with it."""
 
 
-@contextlib.contextmanager
-def offline(model, pool=8192, kvevict=(), **options):
+def start(model, pool=8192, kvevict=(), **options):
     """`kvevict=None` leaves the plugin off."""
     from vllm import LLM
-    from vllm.distributed import cleanup_dist_env_and_memory
 
     defaults = {
         "dtype": "float32",
@@ -19,14 +19,14 @@ def offline(model, pool=8192, kvevict=(), **options):
         "num_gpu_blocks_override": pool // 16 + 1,  # vLLM keeps one block back
         "additional_config": {} if kvevict is None else {"kvevict": dict(kvevict)},
     }
-    llm = LLM(model, **defaults | options)
-    try:
-        yield llm
-    finally:
-        llm.llm_engine.engine_core.shutdown()
-        del llm
-        cleanup_dist_env_and_memory()
-        gc.collect()
+    _started.append(LLM(model, **defaults | options))
+    return _started[-1]
+
+
+@contextlib.contextmanager
+def offline(model, *args, **options):
+    """An engine for one block of a test."""
+    yield start(model, *args, **options)
 
 
 def scheduler(llm):
