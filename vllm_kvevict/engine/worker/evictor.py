@@ -213,7 +213,7 @@ class Evictor:
         return tables, slot_mappings
 
     def finish(self) -> None:
-        """After sampling, so that no token waits for a cut, and outside any graph."""
+        """Outside any graph, and after sampling: the tokens leave the device ahead of the cut."""
         if self.addressing.lengths.bypassed or (self.step.tasks and not self.prepared):
             raise RuntimeError("KV eviction: the runner bypassed prepare_attn or a builder")
         if tasks := self.step.tasks:
