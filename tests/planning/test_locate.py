@@ -2,10 +2,13 @@
 
 import pytest
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.support import models
 from vllm_kvevict.errors import SettingError
-from vllm_kvevict.planning.locate import role_spans, text_spans
+from vllm_kvevict.planning.alignment import align
+from vllm_kvevict.planning.locate import Budget, find_texts, role_spans, text_spans
 from vllm_kvevict.planning.protection import merge
 
 CALL = {"type": "function", "function": {"name": "look_up", "arguments": {"id": 7}}}
@@ -107,6 +110,39 @@ def test_positions_follow_an_added_token_or_truncation(tokenizer, edit):
     assert protected(tokenizer, CHAT, ["tool"], edit=edit) == protected(tokenizer, CHAT, ["tool"])
 
 
-def test_a_prompt_that_does_not_match_its_messages_is_refused(tokenizer):
-    with pytest.raises(SettingError, match="cannot be told apart"):
-        protected(tokenizer, CHAT, ["tool"], edit=lambda ids: [*ids[:9], 5, *ids[9:]])
+def test_a_prompt_that_differs_from_its_messages_is_aligned_with_them(tokenizer):
+    def edit(ids):
+        return [*ids[:9], 5, *ids[9:-4], 6, *ids[-4:]]
+
+    assert protected(tokenizer, CHAT, ["tool"], edit=edit) == protected(tokenizer, CHAT, ["tool"])
+
+
+def test_where_nothing_can_be_aligned_or_rendered_everything_is_protected(tokenizer):
+    ids = tokenizer.encode("something else altogether")
+    for render in (lambda messages: "".join(str(m["content"]) for m in messages), lambda m: 1 / 0):
+        assert role_spans(tokenizer, ids, CHAT, render, ["tool"]) == [(0, len(ids))]
+
+
+def test_ids_that_do_not_decode_or_exist_are_no_obstacle(tokenizer):
+    lone = tokenizer.encode("📦")[-1]
+    ids = [*[lone] * 50_000, 10**9, -1, *tokenizer.encode("K7")]
+    assert text_spans(tokenizer, ids, ["K7"]) == [(50_002, len(ids))]
+
+
+def test_occurrences_are_limited_over_all_of_a_requests_prompts(tokenizer):
+    budget, ids = Budget(), tokenizer.encode("a " * 6000)
+    find_texts(tokenizer, ids, ["a"], budget)
+    with pytest.raises(SettingError, match="10000 occurrences in a request"):
+        find_texts(tokenizer, ids, ["a"], budget)
+
+
+@given(st.lists(st.tuples(st.binary(max_size=6), st.binary(max_size=6)), max_size=6))
+def test_alignment_finds_each_place_in_the_lines_that_two_texts_share(noise):
+    one, other, offsets, expected = b"", b"", [], []
+    for i, (ours, theirs) in enumerate(noise):
+        one, other = one + ours.hex().encode(), other + theirs.hex().upper().encode()
+        offsets.append(len(one) + 4)
+        expected.append(len(other) + 4)
+        one, other = (text + b"<line %d>" % i for text in (one, other))
+    low, high = align(one, other, offsets)
+    assert low.tolist() == high.tolist() == expected

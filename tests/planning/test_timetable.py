@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_kvevict.planning.protection import Protection, merge
+from vllm_kvevict.planning.protection import Protection, fill, merge
 from vllm_kvevict.planning.timetable import Ledger, Phase, Plan
 
 spans = st.lists(st.tuples(st.integers(0, 60), st.integers(0, 60)), max_size=5)
@@ -67,3 +67,12 @@ def test_a_ledger_counts_only_the_cuts_that_happened():
     for first_cut in (None, 120):  # none, or only after a stop string had ended the answer
         usage = Ledger(plan, first_cut).usage(20)
         assert (usage.kept_tokens, usage.evicted_tokens, usage.peak_tokens) == (119, 0, 119)
+
+
+@given(spans, spans, st.integers(0, 40))
+def test_further_spans_are_added_in_order_as_far_as_there_is_room(spans, more, room):
+    fixed, wanted = (
+        {p for start, end in each for p in range(start, end)} for each in (spans, more)
+    )
+    found = fill(merge(spans), merge(more), room)
+    assert {p for span in found for p in range(*span)} == fixed | set(sorted(wanted - fixed)[:room])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from math import inf
 
 Span = tuple[int, int]
 """A half-open range of positions."""
@@ -16,6 +17,39 @@ def merge(spans: Iterable[Span]) -> tuple[Span, ...]:
         else:
             merged.append((start, end))
     return tuple(merged)
+
+
+def fill(spans: tuple[Span, ...], more: tuple[Span, ...], room: int) -> tuple[Span, ...]:
+    """`spans`, and the first `room` positions that `more` adds to them. Both are merged."""
+    gaps = zip([0, *(end for _, end in spans)], [*(start for start, _ in spans), inf], strict=True)
+    added, (low, high) = [], next(gaps)
+    for start, end in more:
+        while room:
+            first, last = max(start, low), int(min(end, high))
+            if first < last:
+                added.append((first, last := min(last, first + room)))
+                room -= last - first
+            if end <= high:
+                break
+            low, high = next(gaps)
+    return merge([*spans, *added])
+
+
+@dataclass(frozen=True)
+class Found:
+    """What was located in a prompt, as merged spans."""
+
+    sure: tuple[Span, ...] = ()
+    """A request whose capacity cannot hold these is refused."""
+    more: tuple[Span, ...] = ()
+    """These stay as far as the capacity allows."""
+
+    @property
+    def all(self) -> tuple[Span, ...]:
+        return merge([*self.sure, *self.more])
+
+    def __add__(self, other: "Found") -> "Found":
+        return Found(merge([*self.sure, *other.sure]), merge([*self.more, *other.more]))
 
 
 @dataclass(frozen=True)

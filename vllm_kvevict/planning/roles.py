@@ -1,0 +1,145 @@
+"""The tokens of a chat's messages and tool definitions, under any template.
+
+A message runs from the end of the previous one through its own end-of-turn token. Marks can change
+what a template writes, and so can the clock. Wherever that leaves a doubt, more is protected.
+"""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from vllm_kvevict.planning.alignment import align
+from vllm_kvevict.planning.marks import (
+    LAST_CALL,
+    TOOLS,
+    WORDS,
+    Message,
+    Render,
+    marked_rendering,
+    says_something,
+)
+from vllm_kvevict.planning.protection import Found, Span, merge
+from vllm_kvevict.planning.spelling import Spelt, vocabulary
+
+
+@dataclass(frozen=True)
+class _Place:
+    """A mark, in tokens. It lies somewhere from `earliest` to `latest`."""
+
+    owner: int
+    kind: int
+    earliest: int
+    latest: int
+    reached: int
+    """The tokens that begin before `earliest`: one more, if that falls inside a token."""
+
+
+class _Turns:
+    """Where a prompt's turns end."""
+
+    def __init__(self, ids: Sequence[int], spelt: list[bytes], *kinds: Iterable[int]) -> None:
+        self.spelt, array = spelt, np.asarray(ids)
+        self.stops, self.special = (np.flatnonzero(np.isin(array, [*k])).tolist() for k in kinds)
+
+    def _after(self, positions: list[int], start: int, limit: int) -> int | None:
+        i = bisect.bisect_left(positions, start)
+        if i == len(positions) or positions[i] >= limit:
+            return None
+        end = positions[i] + 1
+        return end + (end < limit and self.spelt[end] == b"\n")
+
+    def stop(self, start: int, limit: int) -> int | None:
+        """Just after the first end-of-turn token in this range, and a line break behind it."""
+        return self._after(self.stops, start, limit)
+
+    def end(self, start: int, limit: int) -> int:
+        """The same, or else after any special token, or else `start`."""
+        return self.stop(start, limit) or self._after(self.special, start, limit) or start
+
+
+def _messages(
+    runs: list[list[_Place]], turns: _Turns, length: int
+) -> Iterator[tuple[int, Span, Span]]:
+    """For each run of one message's marks: its owner, its sure span, and the rest of it."""
+    start = (turns.stop(1, runs[0][0].earliest) or 0) if runs else 0
+    for run, following in itertools.zip_longest(runs, runs[1:]):
+        last, limit = run[-1], following[0].latest if following else length
+        end = turns.end(last.latest, limit)
+        if last.kind == LAST_CALL and not turns.stop(last.latest, limit):
+            end = max(end, limit)  # its arguments follow, and nothing says how far
+        closing = [place for place in run if place.kind != WORDS]
+        sure = turns.end(closing[-1].latest, limit) if closing else start
+        yield last.owner, (start, sure), (start, end)
+        start = turns.end(last.reached, following[0].earliest if following else length)
+
+
+def _tools(places: list[_Place], turns: _Turns, length: int) -> Iterator[Span]:
+    """All that lies between the neighbouring messages' words, within the turn."""
+    for i, place in enumerate(places):
+        if place.owner != TOOLS:
+            continue
+        before, after = (
+            places[i - 1] if i else None,
+            places[i + 1] if places[i + 1 : i + 2] else None,
+        )
+        start, limit = before.reached if before else 0, after.latest if after else length
+        if before is None or before.owner != TOOLS:
+            start = turns.stop(start, place.earliest) or start
+        if after is None or after.owner != TOOLS:
+            limit = turns.stop(place.latest, limit) or limit
+        yield min(start, place.earliest), limit
+
+
+def _unmarked(missing: Iterable[int], runs: list[list[_Place]], length: int) -> Iterator[Span]:
+    """For a message whose marks were lost: all between its neighbours."""
+    firsts = {run[0].owner: run[0].latest for run in reversed(runs)}
+    lasts = {run[0].owner: run[-1].reached for run in runs}
+    owners = sorted(firsts)
+    for index in missing:
+        i = bisect.bisect(owners, index)
+        yield lasts[owners[i - 1]] if i else 0, firsts[owners[i]] if i < len(owners) else length
+
+
+def find_roles(
+    tokenizer: Any,
+    ids: Sequence[int],
+    messages: Sequence[Message],
+    tools: Sequence[Message],
+    render: Render,
+    roles: Sequence[str],
+    stop_ids: Iterable[int] = (),
+) -> Found:
+    """The tokens of these roles' messages, with the template's text around each."""
+    wanted = {*roles, "developer", "tools"} if "system" in roles else set(roles)
+    chosen = {i for i, message in enumerate(messages) if message["role"] in wanted}
+    length, words = len(ids), vocabulary(tokenizer)
+    if (rendering := marked_rendering(messages, tools, render)) is None:
+        return Found(((0, length),) if chosen or (tools and "tools" in wanted) else ())
+    (text, marks), spelt = rendering, words.spell(ids)
+    prompt = Spelt.of([token.replace(b" ", b"") for token in spelt])
+    low, high = align(text, prompt.text, [mark.offset for mark in marks])
+    reached = prompt.before(low)
+    earliest = map(min, prompt.within(low), reached)
+    bounds = zip(marks, earliest, prompt.before(high), reached, strict=True)
+    places = [_Place(mark.owner, mark.kind, *tokens) for mark, *tokens in bounds]
+    turns = _Turns(ids, spelt, {tokenizer.eos_token_id, *stop_ids} - {None}, words.special)
+    said = (place for place in places if place.owner != TOOLS)
+    runs = [list(run) for _, run in itertools.groupby(said, key=lambda place: place.owner)]
+
+    sure, more = list[Span](), list[Span]()
+    # A whole turn before the first message is the template's own system prompt.
+    if runs and "system" in wanted and (preamble := turns.stop(1, runs[0][0].earliest)):
+        sure.append((0, preamble))
+    for owner, core, whole in _messages(runs, turns, length):
+        if owner in chosen:
+            sure.append(core)
+            more.append(whole)
+    missing = chosen - {run[0].owner for run in runs}
+    more += _unmarked((i for i in sorted(missing) if says_something(messages[i])), runs, length)
+    if "tools" in wanted:
+        (sure if "tools" in roles else more).extend(_tools(places, turns, length))
+    return Found(merge(sure), merge(more))
