@@ -41,6 +41,8 @@ def test_the_documented_defaults():
         ("kv_capacity", "256", 256),
         ("kv_capacity", 256.0, 256),
         ("kv_capacity", " 256 ", 256),
+        ("kv_capacity", "1k", 1024),
+        ("kv_interval", "0.5K ", 512),
         ("kv_policy", "SnapKV", "snapkv"),
         ("kv_policy", "Ada-KV", "adakv"),
         ("kv_policy", "StreamingLLM", "streaming"),
@@ -80,6 +82,8 @@ def test_spellings_mean_the_same_as_the_clean_ones(name, sent, clean):
         ({"kv_protect_text": ["a"] * 257}, "at most 256 strings"),
         ({"kv_protect_text": "a" * 65537}, "65536 characters"),
         ({"kv_protect_text": ""}, "non-empty"),
+        ({"kv_protect_roles": "user," * 65}, "at most 64 roles"),
+        ({"kv_protect_roles": "," * 10**6}, "at most 32768 characters"),
         ({"kv_protect_roles": "sytem"}, "must be one of system"),
         ({"kv_capacity": 256, "kv_window": 33}, "--kv-max-window"),
     ],
@@ -152,3 +156,45 @@ def test_uneven_policies_name_the_flag_they_need():
 def test_bad_server_settings_are_refused(config, message):
     with pytest.raises(SettingError, match=message):
         read_server(config)
+
+
+@pytest.mark.parametrize(
+    ("fields", "server", "field"),
+    [
+        (
+            {"kv_capacity": 64, "kv_protect_prefix": 60, "kv_protect_tail": 2},
+            {},
+            "kv_protect_prefix",
+        ),
+        ({"kv_capacity": 64, "kv_protect_tail": 2}, {"protect_prefix": 60}, "kv_capacity"),
+        ({"kv_retention": 0.01}, {"protect_tail": 60}, "kv_retention"),
+        ({"kv_protect_tail": 2}, {"capacity": 64, "protect_prefix": 57}, "kv_protect_tail"),
+        ({"kv_capacity": 7}, {}, "kv_capacity"),
+        ({"kv_retention": 0.89}, {}, "kv_retention"),
+        ({"kv_capacity": 64, "kv_chunk": 850}, {}, "kv_chunk"),
+        ({"kv_capacity": 850, "kv_interval": 500}, {}, "kv_interval"),
+    ],
+)
+def test_the_field_at_fault_is_one_that_the_request_named(fields, server, field):
+    with pytest.raises(SettingError) as caught:
+        plan(fields, server, pool_tokens=900)
+    assert caught.value.field == field
+
+
+def test_the_operators_floors_raise_smaller_values_and_no_others():
+    floors, chunked = {"min_interval": 24, "min_chunk": 100}, {"kv_prefill": "chunked"}
+    low = plan({"kv_capacity": 64, "kv_interval": 1, "kv_chunk": 16} | chunked, floors)
+    high = plan({"kv_capacity": 64, "kv_interval": 25, "kv_chunk": 101} | chunked, floors)
+    assert [(each.interval, each.chunk) for each in (low, high)] == [(24, 100), (25, 101)]
+    assert (
+        plan({"kv_capacity": 64}, floors).interval,
+        plan({"kv_capacity": 64}, floors).chunk,
+    ) == (24, 0)
+
+
+def test_protection_that_is_only_wanted_takes_what_room_is_left_and_refuses_nothing():
+    prompt = Prompt(1000, 10, locate=lambda _: [(50, 60)], locate_more=lambda _: [(40, 900)])
+    found = plan_request(
+        read_request({"kv_capacity": 64}), read_server({}), Limits(8192, 16, 32, True), prompt
+    )
+    assert found.protection == Protection(((0, 6), (40, 92)), 6)

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from vllm_kvevict import policies
 from vllm_kvevict.errors import SettingError, bad_value
-from vllm_kvevict.planning.protection import Protection, Span, merge
+from vllm_kvevict.planning.protection import Protection, Span, fill, merge
 from vllm_kvevict.planning.settings import DEFAULT_POLICY, DEFAULT_PROTECT, ServerSettings, Settings
 from vllm_kvevict.planning.timetable import Plan
 from vllm_kvevict.policies import History, Policy
@@ -41,6 +41,8 @@ class Prompt:
     can_probe: bool = True
     locate: Callable[[Settings], Iterable[Span]] = lambda settings: ()
     """Finds the tokens that `protect_text` and `protect_roles` name."""
+    locate_more: Callable[[Settings], Iterable[Span]] = lambda settings: ()
+    """Further tokens that they cover, which stay as far as the capacity allows."""
 
     @property
     def max_tokens(self) -> int:
@@ -55,11 +57,11 @@ def plan_request(
     settings = asked.over(server.defaults)
     capacity = _capacity(asked, settings, server.max_capacity, prompt)
     if capacity is None:
-        _require_room(prompt.max_tokens, prompt, limits, None)
+        _require_room(prompt.max_tokens, prompt, limits, None, asked)
         return None
 
     policy = _policy(settings.policy or DEFAULT_POLICY, limits)
-    protection = _protection(settings, capacity, prompt)
+    protection = _protection(asked, settings, capacity, prompt)
     window = policy.default_window(capacity) if settings.window is None else settings.window
     window = min(window, capacity - protection.num_fixed)
     if (num_queries := policy.num_queries(window)) > limits.max_window:
@@ -72,7 +74,7 @@ def plan_request(
         policy=policy.name,
         capacity=capacity,
         prompt_tokens=prompt.num_tokens,
-        interval=_interval(settings, capacity),
+        interval=max(_interval(settings, capacity), server.min_interval or 1),
         protection=protection,
         window=window,
         pool=settings.pool or policy.pool,
@@ -83,15 +85,23 @@ def plan_request(
     if settings.prefill == "chunked" or (too_long and settings.prefill != "full"):
         probe = max(PROBE_TOKENS, num_queries) if num_queries and prompt.can_probe else 0
         fitting = min(max(DEFAULT_CHUNK, capacity), limits.pool_tokens - capacity - probe)
-        plan = replace(plan, chunk=settings.chunk or max(fitting, MIN_CHUNK), probe=probe)
+        chunk = max(settings.chunk or max(fitting, MIN_CHUNK), server.min_chunk or 1)
+        plan = replace(plan, chunk=chunk, probe=probe)
         if probe and plan.num_early_cuts and settings.window is None and window > PROBE_WINDOW:
             plan = replace(plan, window=PROBE_WINDOW, num_queries=policy.num_queries(PROBE_WINDOW))
-    _require_room(plan.peak(prompt.max_tokens), prompt, limits, plan)
+    _require_room(plan.peak(prompt.max_tokens), prompt, limits, plan, asked)
 
     first = plan.leg()
     blocks = sum(math.ceil(n / limits.block_size) for n in (first.due, first.keeps))
     room_to_copy = blocks * limits.block_size <= limits.pool_tokens
     return replace(plan, keep_cached=room_to_copy and prompt.num_tokens > capacity)
+
+
+def evicts(asked: Settings, server: ServerSettings) -> bool:
+    """Whether a request has a capacity, whatever its prompt."""
+    settings = asked.over(server.defaults)
+    sized = settings.capacity or settings.retention or server.max_capacity
+    return bool(sized) and settings.policy != policies.NONE
 
 
 def _interval(settings: Settings, capacity: int) -> int:
@@ -146,7 +156,7 @@ def _policy(name: str, limits: Limits) -> Policy:
     return policy
 
 
-def _protection(settings: Settings, capacity: int, prompt: Prompt) -> Protection:
+def _protection(asked: Settings, settings: Settings, capacity: int, prompt: Prompt) -> Protection:
     share = DEFAULT_PROTECT if settings.protect is None else settings.protect
     each_end = max(4, math.floor(_exact(share) * capacity)) if share else 0
     prefix = each_end if settings.protect_prefix is None else settings.protect_prefix
@@ -156,20 +166,40 @@ def _protection(settings: Settings, capacity: int, prompt: Prompt) -> Protection
         if span[1] > length:
             raise bad_value("kv_protect_spans", list(span), f"the prompt has only {length} tokens")
     tail = (max(length - (settings.protect_tail or 0), 0), length)
-    spans = [(0, prefix), tail, *(settings.protect_spans or ()), *prompt.locate(settings)]
-    protection = Protection(merge(spans), suffix)
-    if (needed := protection.num_fixed + suffix) > capacity:
-        named = [f"kv_{k}" for k, v in vars(settings).items() if k.startswith("protect_") and v]
-        raise SettingError(
-            named[-1] if named else "kv_protect",
-            f"protection ({', '.join([f'kv_protect={share:g}', *named])}) covers {needed} tokens, "
-            f"more than kv_capacity={capacity}: {prefix} at the start, {suffix} at the end and "
-            f"{needed - prefix - suffix} between. Raise the capacity or protect less",
+    located = tuple(prompt.locate(settings))
+    spans = merge([(0, prefix), tail, *(settings.protect_spans or ()), *located])
+    if (needed := Protection(spans).num_fixed + suffix) <= capacity:
+        return Protection(
+            fill(spans, merge(prompt.locate_more(settings)), capacity - needed), suffix
         )
-    return protection
+    sizes = {
+        "protect": 2 * each_end,
+        "protect_prefix": prefix,
+        "protect_suffix": suffix,
+        "protect_tail": tail[1] - tail[0],
+        "protect_spans": Protection(merge(settings.protect_spans or ())).num_fixed,
+        **dict.fromkeys(("protect_roles", "protect_text"), Protection(merge(located)).num_fixed),
+    }
+    named = [f"kv_{k}" for k, v in vars(settings).items() if k.startswith("protect_") and v]
+    raise SettingError(
+        _at_fault(asked, sizes, capacity // 4),
+        f"protection ({', '.join([f'kv_protect={share:g}', *named])}) covers {needed} tokens, "
+        f"more than kv_capacity={capacity}: {prefix} at the start, {suffix} at the end and "
+        f"{needed - prefix - suffix} between. Raise the capacity or protect less",
+    )
 
 
-def _require_room(peak: int, prompt: Prompt, limits: Limits, plan: Plan | None) -> None:
+def _at_fault(asked: Settings, sizes: dict[str, int], least: int) -> str:
+    """Of the fields that the request itself named, the largest, or else its capacity."""
+    own = {name: size for name, size in sizes.items() if getattr(asked, name)}
+    if own and (max(own.values()) >= least or not (asked.capacity or asked.retention)):
+        return f"kv_{max(own, key=own.__getitem__)}"
+    return "kv_retention" if asked.retention else "kv_capacity"
+
+
+def _require_room(
+    peak: int, prompt: Prompt, limits: Limits, plan: Plan | None, asked: Settings
+) -> None:
     """Refuse a request that would wait for ever because even the empty pool cannot hold it."""
     room = limits.pool_tokens
     if peak <= room or (prompt.open_ended and prompt.num_tokens <= room and _uncut(plan, room)):
@@ -181,7 +211,11 @@ def _require_room(peak: int, prompt: Prompt, limits: Limits, plan: Plan | None) 
     if prompt.num_tokens > room and not plan.chunk:
         raise bad_value("kv_prefill", "full", f"{problem}. Use 'chunked' or 'auto'")
     sizes = f"kv_interval={plan.interval}" + (f" or kv_chunk={plan.chunk}" if plan.chunk else "")
-    raise bad_value("kv_capacity", plan.capacity, f"{problem}. Lower it, or {sizes}")
+    growth = {"interval": plan.interval, "chunk": plan.chunk if plan.num_early_cuts else 0}
+    raise SettingError(
+        _at_fault(asked, growth, plan.capacity // 2),
+        f"kv_capacity={plan.capacity}: {problem}. Lower it, or {sizes}",
+    )
 
 
 def _uncut(plan: Plan | None, num_tokens: int) -> bool:

@@ -75,6 +75,8 @@ class ServerSettings:
     rings: int | None = _setting(
         values.whole(1), "requests that can remember queries at once; by default sized to the pool"
     )
+    min_interval: int | None = _setting(values.whole(1), "a smaller kv_interval is raised to this")
+    min_chunk: int | None = _setting(values.whole(1), "a smaller kv_chunk is raised to this")
 
 
 REQUEST_FIELDS = {f"kv_{f.name}": f.metadata for f in fields(Settings)}

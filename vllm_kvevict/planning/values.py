@@ -8,9 +8,12 @@ from vllm_kvevict.planning.protection import Span
 
 MAX_TOKENS = 2**31 - 1
 MAX_SPANS = 1024
+MAX_ROLES = 64
 MAX_TEXTS = 256
 MAX_TEXT_CHARS = 65536
-ROLES = ("system", "developer", "user", "assistant", "tool")
+ROLES = ("system", "developer", "user", "assistant", "tool", "tools")
+MAX_LIST_CHARS = 32 * MAX_SPANS
+"""For a list that is written as one string."""
 
 
 def _number(value: Any) -> float:
@@ -25,13 +28,17 @@ def _number(value: Any) -> float:
 
 def _items(value: Any) -> list[Any]:
     if isinstance(value, str):
+        if len(value) > MAX_LIST_CHARS:
+            raise ValueError(f"must be at most {MAX_LIST_CHARS} characters")
         return [item.strip() for item in value.split(",") if item.strip()]
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def whole(low: int, high: int = MAX_TOKENS) -> Callable[[Any], int]:
     def read(value: Any) -> int:
-        number = _number(value)
+        """Also as "4k", which is 4,096."""
+        in_k = isinstance(value, str) and value.rstrip().endswith(("k", "K"))
+        number = _number(value.rstrip()[:-1]) * 1024 if in_k else _number(value)
         if not (low <= number <= high and number.is_integer()):
             raise ValueError(f"must be a whole number from {low} to {high}")
         return int(number)
@@ -90,4 +97,6 @@ def texts(value: Any) -> tuple[str, ...]:
 
 
 def roles(value: Any) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(map(choice(*ROLES), _items(value))))
+    if len(items := _items(value)) > MAX_ROLES:
+        raise ValueError(f"must hold at most {MAX_ROLES} roles")
+    return tuple(dict.fromkeys(map(choice(*ROLES), items)))
