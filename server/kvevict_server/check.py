@@ -64,6 +64,11 @@ def _cases(config: Any) -> dict[str, dict[str, Any]]:
     return cases | {"chunked": common | {"kv_prefill": "chunked", "kv_chunk": 48}}
 
 
+def _id(name: str) -> str:
+    """The worker knows a request by its id up to a hyphen, and a policy's name may have one."""
+    return name.encode().hex()
+
+
 async def _generate(
     engine: Any, name: str, tokens: list[int], salt: str | None = None, **options: Any
 ) -> Any:
@@ -71,7 +76,9 @@ async def _generate(
 
     prompt = {"prompt_token_ids": tokens, "cache_salt": salt or uuid.uuid4().hex}
     params = SamplingParams(ignore_eos=True, detokenize=False, seed=0, **options)
-    return [out async for out in engine.generate(prompt, params, name, data_parallel_rank=0)][-1]
+    return [out async for out in engine.generate(prompt, params, _id(name), data_parallel_rank=0)][
+        -1
+    ]
 
 
 async def _compare(engine: Any, name: str, result: Any) -> Finding:
@@ -83,7 +90,7 @@ async def _compare(engine: Any, name: str, result: Any) -> Finding:
         steps = zip(output.token_ids, output.logprobs, again.prompt_logprobs[PROMPT:], strict=True)
         return statistics.fmean(abs(a[token].logprob - b[token].logprob) for token, a, b in steps)
 
-    await engine.collective_rpc("kvevict_audit", args=("replay", name))
+    await engine.collective_rpc("kvevict_audit", args=("replay", _id(name)))
     error = await gap()
     ranks = [r for r in await engine.collective_rpc("kvevict_audit", args=("verdict",)) if r]
     complete = all(seen == len(tokens) for seen, _ in ranks)

@@ -175,3 +175,13 @@ def test_another_entry_format_is_scored_by_what_it_decodes_to_and_moved_whole():
     (ours,), (plain,) = (cut_once(cache, "keydiff")[1] for cache in caches)
     assert torch.equal(ours.positions, plain.positions)
     assert torch.equal(caches[0].keys(ours.rows), caches[1].keys(plain.rows))
+
+
+def test_a_head_that_a_policy_would_leave_empty_keeps_its_best_entry():
+    scores = torch.arange(8.0).expand(1, 1, 3, 8)
+    none = torch.zeros_like(scores, dtype=torch.bool)
+    chosen = selection.select(
+        scores, scores.long(), none, none, 3, lambda *_: torch.tensor([[[0, 7, 2]]])
+    )
+    assert (chosen.positions >= 0).sum(-1).tolist() == [[[1, 6, 2]]]
+    assert chosen.positions[0, 0, 0, -1] == 7

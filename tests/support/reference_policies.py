@@ -98,7 +98,7 @@ def _pyramid(rules, num_forced, grown, num_layers, state):
     """Hand out the unprotected entries one by one, each to the layer furthest below its share."""
     held = [count + grown for count in state.get("counts", [0] * num_layers)]
     shares = [39 - 38 * layer / max(num_layers - 1, 1) for layer in range(num_layers)]
-    counts = [num_forced] * num_layers
+    counts = [max(num_forced, 1)] * num_layers
     while sum(counts) < rules.capacity * num_layers:
         open_layers = [layer for layer in range(num_layers) if counts[layer] < held[layer]]
         counts[max(open_layers, key=lambda i: shares[i] / (counts[i] - num_forced + 0.5))] += 1

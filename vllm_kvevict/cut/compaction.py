@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_kvevict import policies
 from vllm_kvevict.cache.paged import PagedCache
 from vllm_kvevict.cut import placement
 from vllm_kvevict.cut.selection import Selection, select
@@ -75,7 +76,9 @@ class _Batch:
 
     def __init__(self, owner: Compactor, tasks: Sequence[PagedTask]) -> None:
         self.owner, self.cache, self.tasks, self.task = owner, owner.cache, tasks, tasks[0]
-        self.capacity = self.task.held.plan.kept(self.task.cut)
+        self.capacity = self.task.capacity
+        new = self.task.new_queries
+        self.new_queries = len(self.task.query_rows) if new is None else new
         self.selections: list[Selection] = []
         self.scored = owner._floats_to_score(self.task)
         self.tables = owner.tables([task.pages for task in tasks])
@@ -96,7 +99,7 @@ class _Batch:
 
     def run(self) -> None:
         every_layer = slice(0, len(self.owner.layer_groups))
-        if self.task.held.plan.history_from is not None and self.task.query_rows:
+        if self.task.held.plan.history_from is not None and self.new_queries:
             self._accumulate(every_layer)
         if not self.task.cut:
             return
@@ -111,8 +114,9 @@ class _Batch:
             task.held.cut = task.cut
 
     def _accumulate(self, layers: slice) -> None:
-        tiles = map(self._entries, self._tiles(layers, self.scored))
-        self.memory = torch.cat([self.task.policy.accumulate(tile) for tile in tiles], 1)
+        accumulate = policies.get(self.task.held.plan.policy).accumulate
+        tiles = (self._entries(t, self.new_queries) for t in self._tiles(layers, self.scored))
+        self.memory = torch.cat([accumulate(tile) for tile in tiles], 1)
         for task, memory in zip(self.tasks, _unstack(self.memory), strict=True):
             task.held.memory = memory
 
@@ -148,12 +152,13 @@ class _Batch:
         memory = rows[..., :0].float() if self.memory is None else self.memory[:, layers]
         return positions, rows, F.pad(memory, (0, rows.shape[-1] - memory.shape[-1]))
 
-    def _entries(self, layers: slice) -> Entries:
+    def _entries(self, layers: slice, num_queries: int) -> Entries:
+        """With that many of the newest queries, or all that were recorded if it is 0."""
         positions, rows, memory = self._held(layers)
         held = self.task.held
         return Entries(
             positions=positions,
-            queries=self.owner.read_queries(layers, self.query_rows),
+            queries=self.owner.read_queries(layers, self.query_rows[:, -num_queries:]),
             memory=memory,
             seeds=self.seeds,
             capacity=self.capacity,
@@ -183,7 +188,8 @@ class _Batch:
 
     def _select(self, layers: slice, positions: Tensor) -> Selection:
         task = self.task
-        tiles = map(self._entries, self._tiles(layers, self.scored))
+        count = task.held.plan.num_queries
+        tiles = (self._entries(tile, count) for tile in self._tiles(layers, self.scored))
         scores = torch.cat([task.policy.score(tile).expand_as(tile.rows) for tile in tiles], 1)
         absent = (positions < 0) | (positions >= self.cuts[:, None, None, None])  # padding, probe
         share_out = task.policy.counts if task.uneven else None

@@ -44,7 +44,7 @@ def select(
         return Selection(positions.gather(-1, kept), kept, order[..., capacity:])
     counts = share_out(ranked, capacity)
     check_counts(counts, ranked, capacity)
-    kept = top(order, counts)
+    kept = top(order, _none_empty(counts, ranked))
     padding, kept = kept < 0, kept.clamp_(min=0)
     return Selection(positions.gather(-1, kept).masked_fill_(padding, -1), kept, None)
 
@@ -72,6 +72,19 @@ def check_counts(counts: Tensor, ranked: Tensor, capacity: int) -> None:
             "A policy's counts must average the capacity, cover each head's protected entries "
             "and not exceed what it holds."
         )
+
+
+def _none_empty(counts: Tensor, ranked: Tensor) -> Tensor:
+    """A head that would keep nothing gets one entry, from those that have most to spare."""
+    flat = counts.flatten(1)
+    spare, order = (
+        (flat - ranked.isposinf().sum(-1).flatten(1).clamp(min=1))
+        .clamp(min=0)
+        .sort(descending=True)
+    )
+    owed = (flat == 0).sum(1, keepdim=True)
+    taken = (owed - (spare.cumsum(1) - spare)).clamp(min=0).minimum(spare)
+    return flat.scatter_add(1, order, -taken).clamp(min=1).view_as(counts)
 
 
 def top(order: Tensor, counts: Tensor) -> Tensor:

@@ -49,13 +49,21 @@ class PagedTask:
     targets: Pages | None = None
     """The pages that hold the survivors, if not the leading ones of `pages`."""
     request_id: str = ""
+    new_queries: int | None = None
+    """How many of the last of `query_rows` are to be accumulated, if not all."""
 
     @property
     def num_entries(self) -> int:
         return self.held.num_kept + self.end - self.held.cut
 
     @property
+    def capacity(self) -> int:
+        """The entries that the cut leaves, or the plan's capacity if there is none."""
+        return self.held.plan.kept(self.cut) if self.cut else self.held.plan.capacity
+
+    @property
     def policy(self) -> Policy:
+        """The one that scores."""
         plan = self.held.plan
         blind = self.cut and plan.is_early(self.cut) and plan.num_queries and not plan.probe
         return policies.get(BLIND_POLICY if blind else plan.policy)
@@ -70,5 +78,6 @@ class PagedTask:
         held, plan = self.held, self.held.plan
         sizes = [t.shape if t is not None else None for t in (held.positions, held.memory)]
         ending = (self.end - self.cut if self.cut else None, self.uneven, self.targets is None)
-        counts = (self.num_entries, len(self.query_rows), len(self.pages[0]))
-        return (self.policy.name, plan.kept(self.cut), plan.pool, *sizes, *ending, *counts)
+        counts = (self.num_entries, len(self.query_rows), self.new_queries, len(self.pages[0]))
+        policy = (plan.policy, self.policy.name, plan.num_queries, plan.pool)
+        return (*policy, self.capacity, *sizes, *ending, *counts)

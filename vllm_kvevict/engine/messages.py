@@ -56,6 +56,8 @@ class Task:
     """The first spill row for this step's queries, if they overflow the request's ring."""
     returns_ring: bool = False
     """The ring is no longer the request's after this task."""
+    new_queries: int | None = None
+    """How many of the last of the queries are to be accumulated, if not all."""
 
 
 @dataclass

@@ -134,9 +134,11 @@ class Plan:
 
     def leg(self, last_cut: int = 0) -> Leg:
         cut = self.next_cut(last_cut)
-        probe, first_query = self.probe_at(cut), self.history_from
-        if first_query is None and self.num_queries:
-            first_query = cut + probe - self.num_queries
+        probe = self.probe_at(cut)
+        window = cut + probe - self.num_queries if self.num_queries else None
+        first_query = min(
+            (at for at in (self.history_from, window) if at is not None), default=None
+        )
         evicted, keeps = self.evicted(last_cut), self.kept(cut)
         return Leg(last_cut, cut, probe, evicted, keeps, first_query, self.prompt_tokens)
 

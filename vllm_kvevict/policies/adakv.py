@@ -9,8 +9,12 @@ SAFEGUARD = 0.2
 
 
 def share_out(priority: Tensor, total: int) -> Tensor:
-    """How many of the `total` highest priorities `[..., holders, tokens]` each holder has."""
-    flat = priority.flatten(-2)
+    """How many of the `total` highest priorities `[..., holders, tokens]` each holder has.
+
+    A holder's first, which is its highest, always counts.
+    """
+    first = torch.arange(priority.shape[-1], device=priority.device) == 0
+    flat = priority.masked_fill(first & priority.isfinite(), torch.inf).flatten(-2)
     winners = flat.argsort(dim=-1, descending=True, stable=True)[..., :total]
     won = torch.zeros_like(flat, dtype=torch.bool).scatter_(-1, winners, True)
     return won.view_as(priority).sum(-1)

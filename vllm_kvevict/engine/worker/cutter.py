@@ -25,6 +25,7 @@ class Cutter:
                 task.cut,
                 task.targets and self._pages(task.targets),
                 task.request_id,
+                task.new_queries,
             )
             for task in tasks
         ]
