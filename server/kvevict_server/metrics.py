@@ -1,9 +1,12 @@
 """The plugin's Prometheus metrics, in the registry that vLLM serves on `/metrics`."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from prometheus_client import Counter, Gauge, Histogram
 
+from vllm_kvevict import policies
 from vllm_kvevict.engine.frontend.outputs import Generation
 from vllm_kvevict.engine.messages import Snapshot
 from vllm_kvevict.planning.settings import REQUEST_FIELDS
@@ -60,17 +63,30 @@ def capacity_label(capacity: int | None) -> str:
     return str(bucket) if bucket <= LARGEST_BUCKET else "+Inf"
 
 
+def arms() -> list[tuple[str, ...]]:
+    """Every policy with every label of a capacity."""
+    sizes = (2**power for power in range(LARGEST_BUCKET.bit_length() + 1))
+    return list(itertools.product(policies.registry(), dict.fromkeys(map(capacity_label, sizes))))
+
+
 class Metrics:
     """Fills in the labels that name one front end's model and engines."""
 
     def __init__(self, model_name: str, ranks: list[int]) -> None:
         self.model_name, self.first_rank = model_name, ranks[0]
-        for rank in ranks:
-            for metric in (FREED, SECONDS):
-                self.of(metric, rank)
+        self.ranks, self.published = ranks, set[tuple[str, ...]]()
         # At zero from the start, so that Prometheus sees the first increase.
+        self.start_at_zero([FREED, SECONDS], [()])
+        self.start_at_zero(
+            [REQUESTS, EVICTED, RETENTION], [(name,) for name in policies.registry()]
+        )
+        self.start_at_zero([GENERATED], arms())
         for reason in (*REQUEST_FIELDS, "other"):
             self.of(REJECTED, None, reason)
+
+    def start_at_zero(self, metrics: list[Any], labels: Sequence[tuple[str, ...]]) -> None:
+        for metric, rank, each in itertools.product(metrics, self.ranks, labels):
+            self.of(metric, rank, *each)
 
     def of(self, metric: Any, rank: int | None, *labels: str) -> Any:
         return metric.labels(self.model_name, self.first_rank if rank is None else rank, *labels)

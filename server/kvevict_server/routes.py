@@ -4,7 +4,7 @@ from dataclasses import asdict
 from importlib.metadata import version
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter
+from fastapi import APIRouter, HTTPException
 from pydantic import AfterValidator, BaseModel, Field
 
 from kvevict_loadtest.names import PUBLISHED
@@ -17,6 +17,8 @@ from vllm_kvevict.planning import locate, values
 from vllm_kvevict.planning.settings import DEFAULT_POLICY, DEFAULT_PROTECT
 
 MAX_RESULTS = 10_000
+MAX_PUBLISHED = 2_500
+"""Sets of labels, each of two series. All of LongBench at a hundred arms fits."""
 OCCUPANCY = (
     *("used_blocks", "free_tokens", "running_requests", "waiting_requests"),
     *("resident_tokens", "logical_tokens", "protected_tokens"),
@@ -42,6 +44,12 @@ class Result(BaseModel):
     protection: float | None = Field(None, ge=0, le=0.5)
     score: float | None = Field(None, ge=0, le=1)
     tokens_per_second: float | None = Field(None, ge=0, allow_inf_nan=False)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """Protection is rounded, as capacities are, so that there are few of these."""
+        share = "none" if self.protection is None else f"{round(self.protection * 20) / 20:g}"
+        return self.task, self.policy, metrics.capacity_label(self.capacity), share
 
 
 class Results(BaseModel):
@@ -71,6 +79,8 @@ def router(monitor: Monitor) -> APIRouter:
             limits={
                 **asdict(limits(config, server)),
                 "max_capacity": server.max_capacity,
+                "min_interval": server.min_interval,
+                "min_chunk": server.min_chunk,
                 "max_model_len": config.model_config.max_model_len,
                 "max_spans": values.MAX_SPANS,
                 "max_texts": values.MAX_TEXTS,
@@ -86,19 +96,22 @@ def router(monitor: Monitor) -> APIRouter:
 
     @routes.post("/results", summary="Show evaluation results as the kvevict_eval_* gauges")
     async def publish(body: Results) -> dict[str, int]:
-        for result in body.results:
-            # Rounded, as capacities are, so that the set of labels stays small.
-            share = (
-                "none" if result.protection is None else f"{round(result.protection * 20) / 20:g}"
+        known = monitor.metrics.published
+        if len(series := known | {result.labels for result in body.results}) > MAX_PUBLISHED:
+            raise HTTPException(
+                400,
+                f"The server shows at most {MAX_PUBLISHED} different results, and these would make "
+                f"{len(series)}. Publish fewer tasks or arms, or restart it to clear them.",
             )
-            labels = (result.task, result.policy, metrics.capacity_label(result.capacity), share)
+        known |= series
+        for result in body.results:
             figures = {
                 metrics.EVAL_SCORE: result.score,
                 metrics.EVAL_RATE: result.tokens_per_second,
             }
             for gauge, value in figures.items():
                 if value is not None:
-                    monitor.metrics.of(gauge, None, *labels).set(value)
+                    monitor.metrics.of(gauge, None, *result.labels).set(value)
         return {"published": len(body.results)}
 
     return routes

@@ -53,8 +53,9 @@ class Shadow:
         self.engine, self.counters, self.rate = engine, counters, rate
         self.queue = asyncio.Queue[Answer](QUEUE_SIZE)
         self.random = random.Random()
-        for reason in SKIPS:
-            counters.of(metrics.SHADOW_SKIPPED, None, reason)
+        counters.start_at_zero([metrics.SHADOW_SKIPPED], [(reason,) for reason in SKIPS])
+        scored = [metrics.SHADOW_TOKENS, metrics.SHADOW_AGREED, metrics.SHADOW_GAP]
+        counters.start_at_zero(scored, metrics.arms())
 
     def started(self, generation: Generation) -> None:
         if self.random.random() < self.rate:

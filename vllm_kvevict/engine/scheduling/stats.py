@@ -1,25 +1,55 @@
 """Says how full the pool is. Nothing is collected per step, or unless someone asks."""
 
+import bisect
+import itertools
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import cast
 
 from vllm.v1.engine.core import EngineCore
+from vllm.v1.request import Request
 
 from vllm_kvevict.engine.messages import BACKGROUND, Snapshot
 from vllm_kvevict.engine.scheduling.scheduler import SyncScheduler
+from vllm_kvevict.planning.protection import Protection
+
+
+def _shared_hashes(requests: list[Request]) -> Iterator[int]:
+    """How many leading blocks each request has in common with the one that sorts before it."""
+    for one, other in itertools.pairwise(sorted(request.block_hashes for request in requests)):
+        # Each hash covers all before it, so they differ from some point on.
+        yield bisect.bisect(
+            range(min(len(one), len(other))), False, key=lambda i: one[i] != other[i]
+        )
+
+
+def _tokens(scheduler: SyncScheduler) -> tuple[int, int, int]:
+    """Resident, logical and protected tokens. A shared prefix counts once in each."""
+    manager, seen = scheduler.managers[0], set[int]()
+    resident = logical = protected = 0
+    for request in scheduler.running:
+        name, computed = request.request_id, request.num_computed_tokens
+        blocks = itertools.takewhile(lambda block: block.ref_cnt > 1, manager.req_to_blocks[name])
+        shared = {block.block_id for block in blocks}
+        again = min(len(shared & seen) * manager.block_size, computed)
+        seen |= shared
+        progress = scheduler.progress.get(name)
+        resident += computed - again - (progress.evicted if progress else 0)
+        logical += computed
+        if plan := scheduler.plans.get(name):
+            protected += plan.protection.count(computed) - Protection(plan.protection.spans).count(
+                again
+            )
+    read = [r for r in scheduler.running if r.num_computed_tokens >= r.num_prompt_tokens]
+    logical -= sum(_shared_hashes(read)) * scheduler.hash_block_size
+    return resident, max(logical, resident), protected
 
 
 def snapshot(core: EngineCore, drain: bool) -> dict[str, object]:
     """A method of `EngineCore`, which runs it between two steps."""
     scheduler = cast(SyncScheduler, core.scheduler)
     pool = scheduler.kv_cache_manager.block_pool
-    logical = evicted = protected = 0
-    for request in scheduler.running:
-        logical += request.num_computed_tokens
-        if progress := scheduler.progress.get(request.request_id):
-            evicted += progress.evicted
-        if plan := scheduler.plans.get(request.request_id):
-            protected += plan.protection.count(request.num_computed_tokens)
+    resident, logical, protected = _tokens(scheduler)
     used = pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()  # one is never given out
     managers = scheduler.managers
     running = {request.request_id for request in scheduler.running}
@@ -31,7 +61,7 @@ def snapshot(core: EngineCore, drain: bool) -> dict[str, object]:
         waiting_requests=sum(
             not r.startswith(BACKGROUND) for r in scheduler.requests.keys() - running
         ),
-        resident_tokens=logical - evicted,
+        resident_tokens=resident,
         logical_tokens=logical,
         protected_tokens=protected,
         ring_waiting_requests=len(scheduler.rings.refused & scheduler.requests.keys()),
