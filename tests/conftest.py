@@ -58,8 +58,9 @@ def llm(shared_llm):
 def client(tiny):
     """For `kvevict serve` with an API key and a pool of 2,048 tokens."""
     flags = ["--api-key", processes.KEY, "--kv-protect", "12.5%", "--max-model-len", "4096"]
-    flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+    flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--enable-scale-out"]
     env = os.environ | {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    env["VLLM_ENABLE_RESPONSES_API_STORE"] = "1"
     with processes.server(tiny(), *flags, env=env) as client:
         client.headers["Authorization"] = f"Bearer {processes.KEY}"
         yield client

@@ -24,7 +24,9 @@ def still_takes(now, then):
     """Whether every call that fitted the old parameters fits the new ones."""
     now, then = ([name for name in each.split() if name != "self"] for each in (now, then))
     named = [name for name in then if not name.startswith("*")]
-    if now != then != named:  # it passed everything on to vLLM, whose parameters it may now spell out
+    if (
+        now != then != named
+    ):  # it passed everything on to vLLM, whose parameters it may now spell out
         return [name.rstrip("=") for name in now[: len(named)]] == [n.rstrip("=") for n in named]
     same = all(new in (old, old + "=") for old, new in zip(then, now, strict=False))
     return (

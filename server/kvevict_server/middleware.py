@@ -1,11 +1,10 @@
-"""Follows each HTTP request through vLLM's own routes: reads its fields, and adds its block."""
+"""Follows each HTTP request through vLLM's own routes, and adds its block to the response."""
 
 import contextlib
 from typing import TYPE_CHECKING
 
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kvevict_server.body import read_body
 from kvevict_server.response import BlockWriter
 from vllm_kvevict.engine.config import is_on
 from vllm_kvevict.engine.frontend import exchange
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class EvictionMiddleware:
-    """It answers nothing itself and reads only what a route reads, so `--api-key` comes first."""
+    """It reads and answers nothing itself, so `--api-key` comes first."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
@@ -43,20 +42,9 @@ class EvictionMiddleware:
             await self.app(scope, receive, send)
 
     async def _follow(self, scope: Scope, receive: Receive, send: Send) -> None:
-        http, chunks = exchange.Exchange(), list[bytes]()
-
-        async def receive_and_read() -> Message:
-            message = await receive()
-            if message["type"] == "http.request":
-                chunks.append(message.get("body", b""))
-                if not message.get("more_body"):
-                    read_body(b"".join(chunks), http)
-                    chunks.clear()
-            return message
-
-        token = exchange.current.set(http)
+        token = exchange.current.set(http := exchange.Exchange())
         try:
-            await self.app(scope, receive_and_read, BlockWriter(send, http.tally))
+            await self.app(scope, receive, BlockWriter(send, http.tally))
         finally:
             exchange.current.reset(token)
             if self.monitor and http.refused_field:

@@ -18,11 +18,21 @@ def _with_block(document: bytes, usage: Usage) -> bytes:
     return b'%s,"kv_eviction":%s}' % (document.rstrip()[:-1], block)
 
 
+def _in_usage(line: bytes, usage: Usage) -> bytes:
+    """Of a chat's last chunk, the OpenAI SDK's stream helper keeps the `usage` and no other key."""
+    if b'"chat.completion.chunk"' in line and (chunk := json.loads(line[len(DATA) - 1 :])).get(
+        "usage"
+    ):
+        chunk["usage"]["kv_eviction"] = asdict(usage)
+        return DATA[:-1] + json.dumps(chunk, separators=(",", ":")).encode()
+    return line
+
+
 def _last_chunk_with_block(events: bytes, usage: Usage) -> bytes:
     lines = events.split(b"\n")
     for i in reversed(range(len(lines))):
         if lines[i].startswith(DATA):
-            lines[i] = _with_block(lines[i], usage)
+            lines[i] = _with_block(_in_usage(lines[i], usage), usage)
             break
     return b"\n".join(lines)
 
@@ -40,7 +50,8 @@ class BlockWriter:
         if message["type"] == "http.response.start":
             kind = MutableHeaders(scope=message).get("content-type", "")
             self.streaming = kind.startswith("text/event-stream")
-            if usage and message["status"] == 200 and kind.startswith("application/json"):
+            lacking = usage and not self.tally.in_response
+            if lacking and message["status"] == 200 and kind.startswith("application/json"):
                 self.start = message
                 return
         elif message["type"] == "http.response.body" and usage:

@@ -5,7 +5,7 @@ from vllm.exceptions import VLLMValidationError
 
 from tests.support import engines, reference
 from tests.support.models import tokens
-from vllm_kvevict import offline
+from vllm_kvevict import offline, policies
 
 
 def test_a_request_holds_no_more_than_capacity_plus_interval(llm):
@@ -74,7 +74,7 @@ def test_a_request_under_its_capacity_equals_a_plain_one(llm):
     plain, *same, small = engines.generate(llm, [(tokens(70), f) for f in fields], max_tokens=36)
     assert all(engines.distance(plain, other) < 1e-5 for other in same)
     assert same[1].kv_eviction["evicted_tokens"] == 0
-    assert not hasattr(same[2], "kv_eviction")
+    assert same[2].kv_eviction is None
     assert small.outputs[0].token_ids != plain.outputs[0].token_ids
 
 
@@ -135,7 +135,7 @@ def test_a_long_prompt_accumulates_all_its_queries(llm, tiny):
 
 def test_a_client_cannot_write_its_own_plan(llm):
     (result,) = engines.generate(llm, [(tokens(50), {"kvevict_plan": {"capacity": -1}})])
-    assert not hasattr(result, "kv_eviction")
+    assert result.kv_eviction is None
 
 
 def test_a_bad_field_raises_and_leaves_the_engine_usable(llm):
@@ -165,3 +165,65 @@ def test_a_cut_follows_its_steps_sampling_and_the_ledger_stays_inside(llm, monke
     (result,) = engines.generate(llm, [(tokens(90), {"kv_capacity": 48})], max_tokens=2)
     assert events == ["sample", 90, "sample"]
     assert offline.usage_of(result).evicted_tokens == 42 and result.kv_transfer_params is None
+
+
+def test_no_layer_is_left_empty_at_a_tiny_capacity(llm, tiny, monkeypatch):
+    least = []
+    observers = [lambda _, chosen: least.append(int((chosen.positions >= 0).sum(-1).min()))]
+    monkeypatch.setattr(engines.evictor(llm).cutter.compactor, "observers", observers)
+    cases = [
+        (tokens(90), {"kv_policy": "pyramidkv", "kv_capacity": 4, "kv_protect": 0, "kv_window": 0})
+    ]
+    reference.check(tiny(), cases, engines.generate(llm, cases))
+    assert least == [1, 1, 1]
+
+
+class Both(policies.Policy):
+    """It accumulates how many queries it was shown, and scores with the newest."""
+
+    name, history, window = "history-and-window", policies.History.ALL, 6
+    seen = None
+
+    def num_queries(self, window):
+        return window
+
+    def accumulate(self, entries):
+        newest = entries.positions[0, 0, 0, -entries.num_queries :]
+        self.seen.append((newest.tolist(), entries.capacity))
+        return entries.memory + entries.attention_sum()
+
+    def score(self, entries):
+        assert entries.num_queries == 6
+        return policies.get("snapkv").score(entries)
+
+
+@pytest.mark.parametrize("probe", [True, False])
+def test_a_policy_may_both_accumulate_and_read_its_window(llm, tiny, monkeypatch, probe):
+    monkeypatch.setitem(policies.registry(), Both.name, Both())
+    monkeypatch.setattr(Both, "seen", [])
+    fields = {"kv_capacity": 48, "kv_prefill": "chunked", "kv_chunk": 40, "kv_interval": 4}
+    cases = [(tokens(260), fields | {"kv_policy": Both.name, "kv_pool": 3})]
+    options = {} if probe else {"prompt_logprobs": 0}
+    results = engines.generate(llm, cases, max_tokens=9, **options)
+    assert [p for positions, _ in Both.seen for p in positions] == list(range(268))
+    assert min(capacity for _, capacity in Both.seen) == 48
+    as_snapkv = [(tokens(260), fields | {"kv_window": 6, "kv_pool": 3})]
+    reference.check(tiny(), as_snapkv, results, can_probe=probe)
+
+
+def test_the_gauges_count_a_shared_prefix_once(llm):
+    fields = {"kv_capacity": 700, "kv_protect_prefix": 640, "kv_protect_suffix": 0}
+    cases = [(tokens(640) + tokens(100, seed), fields) for seed in range(6)]
+    core = llm.llm_engine.engine_core.engine_core
+    seen = [core.kvevict_snapshot(False) for _ in engines.steps(llm, cases, max_tokens=12)]
+    now = next(each for each in reversed(seen) if each["running_requests"] == 6)
+    assert 640 + 6 * 60 <= now["resident_tokens"] <= 16 * now["used_blocks"] <= 640 + 6 * 80
+    assert (
+        now["logical_tokens"] - now["resident_tokens"] == 6 * 40 and now["protected_tokens"] == 640
+    )
+
+
+def test_outputs_that_are_merged_for_a_slow_reader_keep_the_block(llm):
+    first, last = engines.generate(llm, [(tokens(90), None), (tokens(90), {"kv_capacity": 48})])
+    first.add(last, aggregate=True)
+    assert first.kv_eviction["capacity"] == 48

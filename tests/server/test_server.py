@@ -1,10 +1,13 @@
 """`kvevict serve`, over HTTP."""
 
+import itertools
 import json
+import os
 
 import openai
 import pytest
 
+from kvevict_loadtest.names import PUBLISHED
 from tests.support import processes
 from tests.support.models import tokens
 
@@ -16,15 +19,15 @@ ROUTES = {
     "/v1/responses": {"input": MESSAGES, "max_output_tokens": 20},
     "/v1/messages": {"messages": MESSAGES, "max_tokens": 20},
 }
+JSON = {"content-type": "application/json"}
 every_route = pytest.mark.parametrize("route", ROUTES)
 streamed_or_not = pytest.mark.parametrize("stream", [False, True], ids=["whole", "stream"])
 
 
 def post(client, route="/v1/completions", fields=None, **body):
     extra = {"vllm_xargs": fields} if fields else {}
-    return client.post(
-        route, json={"model": "tiny", "temperature": 0} | ROUTES[route] | extra | body
-    )
+    sent = json.dumps({"model": "tiny", "temperature": 0} | ROUTES[route] | extra | body)
+    return client.post(route, content=sent, headers=JSON)
 
 
 def chunks(response):
@@ -58,6 +61,7 @@ def test_the_last_chunk_and_no_other_has_the_block(client, route, stream):
     [
         ({"kv_capacity": -5}, "kv_capacity=-5: must be a whole number"),
         ({"kv_capacity": True}, "kv_capacity=True"),
+        ({"kv_capacity": float("nan")}, "kv_capacity=nan: must be a whole number"),
         ({"kv_polcy": "lru"}, "Did you mean kv_policy"),
         ({"kv_policy": "lru"}, "needs kv_capacity"),
         ({"kv_capacity": 64, "kv_protect_tail": 64}, "more than kv_capacity=64"),
@@ -69,6 +73,8 @@ def test_a_bad_field_is_a_400_in_the_routes_own_shape(client, route, stream, fie
     assert response.status_code == 400
     assert message in response.json()["error"]["message"]
     assert (response.json().get("type") == "error") == (route == "/v1/messages")
+    assert route == "/v1/messages" or response.json()["error"]["param"] in {*fields}
+    assert "Error in create_messages" not in client.log()
 
 
 @every_route
@@ -149,6 +155,8 @@ def test_beam_search_is_refused_only_with_eviction(client):
         in post(client, fields={"kv_capacity": 64}, **beams).json()["error"]["message"]
     )
     assert post(client, **beams).status_code == 200
+    loose = beams | {"use_beam_search": "Yes", "stream": True, "n": 1}
+    assert post(client, fields={"kv_capacity": 64}, **loose).status_code == 400
 
 
 @streamed_or_not
@@ -179,3 +187,99 @@ def test_a_disconnect_returns_the_blocks(client):
         assert next(lines).startswith("data:")
         processes.wait_for(lambda: processes.metric(client, "vllm:kv_cache_usage_perc") > 0)
     processes.wait_for(lambda: processes.metric(client, "vllm:kv_cache_usage_perc") == 0, 2)
+
+
+@pytest.mark.parametrize("route", [*ROUTES, "/invocations"])
+def test_fields_are_read_however_the_json_spells_them(client, route):
+    body = {"model": "tiny", "kv_capacity": "1k"} | ROUTES.get(route, ROUTES["/v1/completions"])
+    for sent in (json.dumps(body).encode("utf-16"), json.dumps(body).replace('"kv_', '"\\u006bv_')):
+        assert (
+            client.post(route, content=sent, headers=JSON).json()["kv_eviction"]["capacity"] == 1024
+        )
+
+
+def test_limits_are_for_the_whole_request(client):
+    for fields in ({"kv_protect_text": "a"}, {"kv_protect_spans": [0, 1] * 1000}):
+        refused = post(client, fields=fields | {"kv_capacity": 1900}, prompt=["a " * 500] * 21)
+        assert "in a request" in refused.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
+def test_a_render_route_passes_the_fields_on_and_turns_roles_into_spans(client, route):
+    body = {"model": "tiny", "kv_capacity": 400, "kv_protect": 0, "kv_protect_roles": "user"}
+    direct = client.post(route, json=ROUTES[route] | body).json()["kv_eviction"]
+    rendered = client.post(f"{route}/render", json=ROUTES[route] | body).json()
+    block = client.post("/inference/v1/generate", json=rendered).json()["kv_eviction"]
+    assert block["protected_tokens"] == direct["protected_tokens"] > 100
+    assert (
+        client.post(
+            f"{route}/render", json=ROUTES[route] | {"model": "tiny", "kv_capacity": 0}
+        ).status_code
+        == 400
+    )
+
+
+def test_a_rendered_completion_keeps_its_fields(client):
+    (rendered,) = client.post(
+        "/v1/completions/render", json={"prompt": TEXT, "kv_capacity": 48}
+    ).json()
+    assert (
+        client.post("/inference/v1/generate", json=rendered).json()["kv_eviction"]["capacity"] == 48
+    )
+
+
+def test_the_block_reaches_the_sdks_stream_helpers_and_stored_responses(client):
+    api = openai.OpenAI(base_url=f"{client.base_url}/v1", api_key=processes.KEY)
+    common = {"model": "tiny", "extra_body": {"kv_capacity": 64}}
+    usage = {"stream_options": {"include_usage": True}, "max_tokens": 5}
+    with api.chat.completions.stream(messages=MESSAGES, **usage, **common) as stream:
+        list(stream)
+        assert stream.current_completion_snapshot.usage.kv_eviction["evicted_tokens"] > 0
+    common |= {"input": TEXT, "max_output_tokens": 16}
+    with api.responses.stream(**common) as stream:
+        *_, last = stream
+    whole, background = (
+        api.responses.create(**common),
+        api.responses.create(background=True, **common),
+    )
+    processes.wait_for(
+        lambda: api.responses.retrieve(background.id).status not in ("queued", "in_progress")
+    )
+    stored = [api.responses.retrieve(each.id) for each in (last.response, whole, background)]
+    assert all(each.kv_eviction["evicted_tokens"] > 0 for each in (last.response, whole, *stored))
+    assert post(client, "/v1/responses", {"kv_capacity": 64}).text.count("kv_eviction") == 1
+
+
+def test_counters_start_at_zero_and_published_series_are_bounded(client):
+    text = client.get("/metrics").text
+    assert text.count("\nkvevict_generation_tokens_total{") == 11 * 15
+    assert text.count("\nkvevict_evicted_tokens_total{") == 11
+    arms = itertools.product(PUBLISHED, ["snapkv", "h2o"], [16 << i for i in range(9)], range(11))
+    results = [
+        {"task": t, "policy": p, "capacity": c, "protection": f / 20, "score": 1}
+        for t, p, c, f in arms
+    ]
+    refused = client.post("/v1/kvevict/results", json={"results": results})
+    assert refused.status_code == 400 and "at most 2500" in refused.text
+    assert client.get("/metrics").text.count("kvevict_eval_score{") == text.count(
+        "kvevict_eval_score{"
+    )
+
+
+@pytest.mark.engine
+def test_a_batch_file_gets_blocks_and_refusals_line_by_line(tiny, tmp_path):
+    bodies = [{"kv_capacity": 48}, {"vllm_xargs": {"kv_capacity": 64}}, {}, {"kv_capacity": 0}]
+    route = "/v1/chat/completions"
+    lines = [
+        {"custom_id": str(i), "method": "POST", "url": route, "body": ROUTES[route] | body}
+        for i, body in enumerate(bodies)
+    ]
+    (tmp_path / "in").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    command = [processes.BIN / "vllm", "run-batch", "-i", tmp_path / "in", "-o", tmp_path / "out"]
+    command += ["--model", tiny(), "--num-gpu-blocks-override", "129"]
+    env = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    processes.run(*command, "--additional-config", '{"kvevict": {}}', env=env)
+    *served, refused = map(json.loads, (tmp_path / "out").read_text().split("\n")[:4])
+    blocks = [line["response"]["body"].get("kv_eviction", {}) for line in served]
+    assert [block.get("capacity") for block in blocks] == [48, 64, None]
+    assert refused["error"]["error"]["param"] == "kv_capacity"

@@ -149,5 +149,5 @@ def check(path, cases, results, **options):
     for (_, fields), result in zip(cases, results, strict=True):
         label = (len(result.prompt_token_ids), fields)
         assert error(path, result, fields, **options) < TOLERANCE, label
-        if getattr(result, "kv_eviction", {}).get("evicted_tokens", 0) > 16:
+        if (result.kv_eviction or {}).get("evicted_tokens", 0) > 16:
             assert error(path, result, None) > 50 * TOLERANCE, label

@@ -4,7 +4,9 @@ Nothing in the project imports through here. An old path gives the real object, 
 `DeprecationWarning` unless that object is public.
 """
 
+import contextlib
 import importlib
+import json
 import operator
 import pkgutil
 import sys
@@ -13,6 +15,7 @@ from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
+from typing import Any
 
 from vllm_kvevict._compat.names import HOMES, LEFT
 
@@ -25,6 +28,7 @@ def _into(folder: str, old: str, names: str) -> dict[str, str]:
 
 MOVED = {
     f"{ROOT}kernels": f"{ROOT}cache",
+    "kvevict_server.body": f"{ROOT}_compat",
     f"{ROOT}schedule": f"{ROOT}planning.timetable",
     **_into("planning", "", "locate planner protection settings values"),
     **_into("cut", "", "compaction selection"),
@@ -62,6 +66,13 @@ def install() -> None:
 
     patches.apply(patches.Stage.PLUGIN)
     patches.install(patches.Stage.FRONT_END)
+
+
+def read_body(raw: bytes, http: Any) -> None:
+    """The server now reads the fields from the body that vLLM has parsed."""
+    with contextlib.suppress(ValueError, RecursionError):
+        http.read(body := json.loads(raw))
+        http.beam_search = isinstance(body, dict) and body.get("use_beam_search") in (True, "true")
 
 
 def evictor_attribute(evictor: object, name: str) -> object:

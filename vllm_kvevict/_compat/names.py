@@ -2,9 +2,9 @@
 
 LEFT = {
     "vllm_kvevict.compaction": (
-        "BLIND_POLICY BYTES_PER_ENTRY Held Job Plan Policy STATE_BYTES_PER_ENTRY policies selection"
+        "BLIND_POLICY BYTES_PER_ENTRY Held Job Plan Policy STATE_BYTES_PER_ENTRY selection"
     ),
-    "vllm_kvevict.engine.admission": "Any around functools install outputs",
+    "vllm_kvevict.engine.admission": "Any VLLMValidationError around install outputs",
     "vllm_kvevict.engine.audit": "Any F Job Sequence around",
     "vllm_kvevict.engine.config": "Any",
     "vllm_kvevict.engine.evictor": (
@@ -16,7 +16,7 @@ LEFT = {
     "vllm_kvevict.engine.manager": "dataclass",
     "vllm_kvevict.engine.messages": "Any SPILL_ROWS",
     "vllm_kvevict.engine.outputs": "Any around install",
-    "vllm_kvevict.engine.prompts": "around install",
+    "vllm_kvevict.engine.prompts": "HfRenderer around install safe_apply_chat_template",
     "vllm_kvevict.engine.scheduler": "EngineCore SPILL_ROWS around server_settings stats",
     "vllm_kvevict.engine.stats": "Any METHOD asyncio dataclass field snapshots",
     "vllm_kvevict.engine.switch": "Any AsyncEngineArgs EngineArgs around install",
@@ -24,14 +24,16 @@ LEFT = {
         "Any Audit EvictingManager EvictingWorker Evictor STATE_BYTES_PER_ENTRY WorkerBase "
         "evicting_layers init_logger logger replace require torch"
     ),
+    "vllm_kvevict.locate": "DecodeStream bisect dataclass re secrets",
+    "kvevict_server.body": "Exchange bad_value eviction_fields re",
     "kvevict_server.middleware": (
-        "Any Callable OpenAIServingResponses around check_early functools"
+        "Any Callable Message OpenAIServingResponses around check_early functools read_body"
     ),
 }
 """By the module's released path."""
 
 HOMES = {
-    "._compat": "NEVER install",
+    "._compat": "NEVER install read_body",
     ".cache.paged": "PagedCache open_cache tile_size",
     ".cache.selfcheck": "accelerated",
     ".cut.compaction:": "compaction",
@@ -41,6 +43,7 @@ HOMES = {
     ".cut.state:PagedTask": "Job",
     ".engine.config": "server_settings",
     ".engine.frontend.admission": "check_early",
+    ".engine.frontend.exchange": "Exchange",
     ".engine.frontend.occupancy": "snapshots",
     ".engine.frontend.outputs:": "outputs",
     ".engine.hooks": "around require",
@@ -53,21 +56,29 @@ HOMES = {
     ".engine.worker.layers": "evicting_layers output_metric shape_of",
     ".engine.worker.stopwatch": "Stopwatch",
     ".engine.worker.worker": "EvictingWorker logger",
+    ".errors": "bad_value",
+    ".planning.settings": "eviction_fields",
     ".planning.timetable": "Plan",
     ".policies.base": "Policy",
-    ".policies:": "policies",
     "asyncio:": "asyncio",
+    "bisect:": "bisect",
     "collections.abc": "Callable Sequence",
     "dataclasses": "dataclass field replace",
     "functools:": "functools",
     "numpy:": "np",
+    "re:": "re",
+    "secrets:": "secrets",
+    "starlette.types": "Message",
+    "tokenizers.decoders": "DecodeStream",
     "torch.nn.functional:": "F",
     "torch:": "torch",
     "typing": "Any",
     "vllm.engine.arg_utils": "AsyncEngineArgs EngineArgs",
     "vllm.entrypoints.openai.responses.serving": "OpenAIServingResponses",
+    "vllm.exceptions": "VLLMValidationError",
     "vllm.logger": "init_logger",
     "vllm.platforms": "current_platform",
+    "vllm.renderers.hf": "HfRenderer safe_apply_chat_template",
     "vllm.utils.torch_utils:": "torch_utils",
     "vllm.v1.engine.core": "EngineCore",
     "vllm.v1.worker.worker_base": "WorkerBase",

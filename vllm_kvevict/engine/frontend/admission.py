@@ -1,10 +1,10 @@
 """Plans each request in vLLM's front end, where a bad one can still be refused."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar, cast
 
 import msgspec
-from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.utils import length_from_prompt_token_ids_or_embeds
 from vllm.v1.engine import EngineCoreReadyResponse, EngineCoreRequest
@@ -16,6 +16,7 @@ from vllm_kvevict.engine.config import POOL_TOKENS, is_on, limits, server_settin
 from vllm_kvevict.engine.frontend import exchange, prompts
 from vllm_kvevict.engine.messages import attach_plan
 from vllm_kvevict.errors import SettingError, bad_value
+from vllm_kvevict.planning.locate import Budget
 from vllm_kvevict.planning.planner import Prompt, output_limit, plan_request
 from vllm_kvevict.planning.settings import REQUEST_FIELDS, eviction_fields, read_request
 from vllm_kvevict.planning.timetable import Plan
@@ -95,23 +96,30 @@ def _admit(
 ) -> tuple[Plan | None, int | None]:
     """A request's plan and output limit."""
     http = exchange.current.get() or exchange.Exchange()
-    try:
+    with http.refusing():
         if http.error:
             raise http.error
         fields = eviction_fields(params.extra_args) | http.fields
         if not is_on(processor.vllm_config):
-            for name in fields.keys() & REQUEST_FIELDS.keys():
-                raise bad_value(name, fields[name], SWITCHED_OFF)
+            refuse_if_off(fields)
             return None, params.max_tokens
         if http.full_cache:
             return None, params.max_tokens
-        plan, limit = _plan(processor, source, fields, params)
-        if plan and http.beam_search:
-            raise bad_value("use_beam_search", True, f"beam search cannot evict. {FULL_CACHE}")
+        plan, limit = _plan(processor, source, fields, params, http.budget)
+        if plan:
+            refuse_beam_search(http)
         return plan, limit
-    except SettingError as error:
-        http.refused_field = error.field
-        raise VLLMValidationError(str(error), parameter=error.field) from None
+
+
+def refuse_if_off(fields: dict[str, object]) -> None:
+    """Other plugins' `kv_*` fields pass."""
+    for name in fields.keys() & REQUEST_FIELDS.keys():
+        raise bad_value(name, fields[name], SWITCHED_OFF)
+
+
+def refuse_beam_search(http: exchange.Exchange) -> None:
+    if http.beam_search:
+        raise bad_value("use_beam_search", True, f"beam search cannot evict. {FULL_CACHE}")
 
 
 def _plan(
@@ -119,12 +127,14 @@ def _plan(
     source: prompts.Source,
     fields: dict[str, object],
     params: SamplingParams,
+    budget: Budget,
 ) -> tuple[Plan | None, int]:
     config = processor.vllm_config
     model, server, asked = config.model_config, server_settings(config), read_request(fields)
     length = length_from_prompt_token_ids_or_embeds(source.token_ids, source.embeds)
     room = max(model.max_model_len - length, 1)
     scored = params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
+    find = functools.partial(prompts.find, processor.renderer, source, asked=asked, budget=budget)
     prompt = Prompt(
         num_tokens=length,
         max_output_tokens=min(params.max_tokens or room, room),
@@ -132,7 +142,8 @@ def _plan(
         # A probe swaps plain token ids for others, unscored, and is then undone. A recurrent
         # state cannot be undone.
         can_probe=not (source.has_media or source.embeds is not None or scored or model.is_hybrid),
-        locate=lambda settings: prompts.locate(processor.renderer, source, settings, asked),
+        locate=lambda settings: find(settings).sure,
+        locate_more=lambda settings: find(settings).more,
     )
     engine = limits(config, server)
     plan = plan_request(asked, server, engine, prompt)

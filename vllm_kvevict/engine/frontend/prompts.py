@@ -1,27 +1,31 @@
-"""Finds protected text and messages in a prompt that vLLM has rendered."""
+"""Finds protected text and messages in a prompt that vLLM has rendered: once, and off the loop."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass, field
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 from torch import Tensor
 from vllm.inputs import EngineInput, split_enc_dec_input
 from vllm.renderers import BaseRenderer, ChatParams
-from vllm.renderers.chat_utils.types import ConversationMessage
-from vllm.renderers.hf import HfRenderer, safe_apply_chat_template
 from vllm.v1.engine import EngineCoreRequest
 
 from vllm_kvevict.engine.config import is_on
+from vllm_kvevict.engine.frontend import exchange
 from vllm_kvevict.errors import bad_value
-from vllm_kvevict.planning import locate as find
-from vllm_kvevict.planning.protection import Span
+from vllm_kvevict.planning.locate import Budget, find_texts
+from vllm_kvevict.planning.marks import PART_KEYS
+from vllm_kvevict.planning.protection import Found, Span
+from vllm_kvevict.planning.roles import find_roles
 from vllm_kvevict.planning.settings import Settings
+from vllm_kvevict.planning.spelling import to_bytes, vocabulary
 
-CHAT = "kvevict_chat"
+CHAT, FOUND = "kvevict_chat", "kvevict_found"
 
 Json = dict[str, Any]
 Rendered = tuple[list[list[Json]], list[Json]]
 """Each conversation's messages, and its prompt."""
+Memo = dict[tuple[object, ...], Found]
 
 
 @dataclass
@@ -30,7 +34,7 @@ class Chat:
 
     messages: list[Json]
     params: ChatParams
-    found: dict[tuple[str, ...], list[Span]] = field(default_factory=dict)
+    found: Memo = field(default_factory=dict)
 
 
 @dataclass
@@ -40,81 +44,137 @@ class Source:
     has_media: bool
     chat: Chat | None
     streamed: bool = False
+    found: Memo = field(default_factory=dict)
+    """What has been located in it already."""
 
 
 def of_input(rendered: Json) -> Source:
     prompt = cast(Json, split_enc_dec_input(cast(EngineInput, rendered))[1])
     token_ids, embeds = prompt.get("prompt_token_ids"), prompt.get("prompt_embeds")
-    return Source(token_ids, embeds, bool(prompt.get("mm_placeholders")), rendered.get(CHAT))
+    media, found = bool(prompt.get("mm_placeholders")), rendered.setdefault(FOUND, {})
+    return Source(token_ids, embeds, media, rendered.get(CHAT), found=found)
 
 
 def of_request(request: EngineCoreRequest, prompt: object) -> Source:
-    chat = prompt.get(CHAT) if isinstance(prompt, dict) else None
-    media = bool(request.mm_features)
-    return Source(request.prompt_token_ids, request.prompt_embeds, media, chat, request.resumable)
+    rendered = prompt if isinstance(prompt, dict) else {}
+    chat, found, media = rendered.get(CHAT), rendered.get(FOUND, {}), bool(request.mm_features)
+    ids, embeds = request.prompt_token_ids, request.prompt_embeds
+    return Source(ids, embeds, media, chat, request.resumable, found)
 
 
 def remember_chat(
     render: Callable[..., Rendered],
     self: BaseRenderer,
-    conversations: object,
+    conversations: Sequence[list[Json]],
     chat_params: ChatParams,
     *args: object,
     **kwargs: object,
 ) -> Rendered:
-    return _remember(self, chat_params, render(self, conversations, chat_params, *args, **kwargs))
+    rendered = render(self, conversations, chat_params, *args, **kwargs)
+    if is_on(self.config):
+        _remember(conversations, chat_params, rendered[1])
+    return rendered
 
 
-async def remember_chat_async(
+async def locate_in_chats(
     render: Callable[..., Awaitable[Rendered]],
     self: BaseRenderer,
-    conversations: object,
+    conversations: Sequence[list[Json]],
     chat_params: ChatParams,
     *args: object,
     **kwargs: object,
 ) -> Rendered:
     rendered = await render(self, conversations, chat_params, *args, **kwargs)
-    return _remember(self, chat_params, rendered)
-
-
-def _remember(renderer: BaseRenderer, params: ChatParams, rendered: Rendered) -> Rendered:
-    if is_on(renderer.config):
-        for messages, prompt in zip(*rendered, strict=True):
-            prompt[CHAT] = Chat(messages, params)
+    if is_on(self.config) or ((http := exchange.current.get()) and http.settings):
+        _remember(conversations, chat_params, rendered[1])
+    await _locate_off_loop(self, rendered[1])
     return rendered
+
+
+async def locate_in_completions(
+    render: Callable[..., Awaitable[list[Json]]], self: BaseRenderer, *args: object, **kw: object
+) -> list[Json]:
+    await _locate_off_loop(self, prompts := await render(self, *args, **kw))
+    return prompts
+
+
+def _remember(conversations: Sequence[list[Json]], params: ChatParams, prompts: list[Json]) -> None:
+    for messages, prompt in zip(conversations, prompts, strict=True):
+        chat = Chat(messages, params)
+        prompt.update({CHAT: chat, FOUND: chat.found})
+
+
+async def _locate_off_loop(renderer: BaseRenderer, prompts: list[Json]) -> None:
+    """Planning runs on the event loop, and then finds the results waiting."""
+    http = exchange.current.get()
+    if http is None or (settings := http.settings) is None:
+        return
+    budget = http.budget
+
+    def locate_all() -> list[Found]:
+        return [find(renderer, of_input(each), settings, http.asked, budget) for each in prompts]
+
+    with http.refusing():
+        if len(settings.protect_spans or ()) * len(prompts) > budget.left:
+            problem = f"at most {budget.left} spans in a request, counting each prompt's"
+            raise bad_value("kv_protect_spans", settings.protect_spans, problem)
+        if settings.protect_text or settings.protect_roles:
+            http.found = await asyncio.to_thread(locate_all)
+
+
+def find(
+    renderer: BaseRenderer, source: Source, settings: Settings, asked: Settings, budget: Budget
+) -> Found:
+    """The tokens that `settings` protects by text or role. `asked` is the request's own part."""
+    texts, roles = settings.protect_text, settings.protect_roles
+    if roles and source.chat is None:
+        if asked.protect_roles:
+            raise bad_value("kv_protect_roles", list(roles), "works only on chat-style routes")
+        roles = None  # a server's default does not apply to plain completions
+    if not texts and not roles:
+        return Found()
+    if (tokenizer := renderer.tokenizer) is None or source.embeds is not None:
+        name, value = ("kv_protect_text", texts) if texts else ("kv_protect_roles", roles)
+        problem = "needs a tokenizer and a prompt of tokens. Use kv_protect_spans"
+        raise bad_value(name, list(value or ()), problem)
+    ids = source.token_ids or []
+    if (key := (texts, roles, len(ids))) not in source.found:
+        found = find_texts(tokenizer, ids, texts, budget) if texts else Found()
+        if roles and source.chat:
+            found += _find_roles(renderer, source.chat, ids, roles)
+        source.found[key] = found
+    return source.found[key]
 
 
 def locate(
     renderer: BaseRenderer, source: Source, settings: Settings, asked: Settings
 ) -> Iterator[Span]:
-    """The tokens that `settings` protects by text or role. `asked` is the request's own part."""
-    tokenizer = renderer.tokenizer
-    if texts := settings.protect_text:
-        if not getattr(tokenizer, "is_fast", False) or source.embeds is not None:
-            problem = "needs a prompt of tokens and a Hugging Face tokenizer. Use kv_protect_spans"
-            raise bad_value("kv_protect_text", list(texts), problem)
-        yield from find.text_spans(tokenizer, source.token_ids or [], texts)
-    if not (roles := settings.protect_roles):
-        return
-    if (chat := source.chat) is None:
-        if asked.protect_roles:  # a server's default does not apply to plain completions
-            raise bad_value("kv_protect_roles", list(roles), "works only on chat-style routes")
-        return
-    if not isinstance(renderer, HfRenderer) or source.embeds is not None:
-        problem = "needs a Jinja chat template and a prompt of tokens. Use kv_protect_text"
-        raise bad_value("kv_protect_roles", list(roles), problem)
+    """`find` for a lone prompt, as plain spans."""
+    yield from find(renderer, source, settings, asked, Budget()).all
 
-    def render(messages: list[Json]) -> str:
-        options = chat.params.get_apply_chat_template_kwargs()
-        options.pop("tokenize", None)
-        conversation = cast(list[ConversationMessage], messages)
-        return safe_apply_chat_template(
-            renderer.model_config, tokenizer, conversation, tokenize=False, **options
+
+def _without_media(message: Json) -> Json:
+    """Which would be fetched again. Aligning with the real prompt finds where it was."""
+    if not isinstance(parts := message.get("content"), list):
+        return message
+    words = [part for part in parts if not isinstance(part, dict) or part.keys() & PART_KEYS]
+    return message | {"content": words or "media"}
+
+
+def _find_roles(renderer: BaseRenderer, chat: Chat, ids: list[int], roles: Sequence[str]) -> Found:
+    options = chat.params.chat_template_kwargs
+
+    def render(messages: list[Json], tools: list[Json]) -> bytes:
+        params = replace(
+            chat.params, chat_template_kwargs=options | ({"tools": tools} if tools else {})
         )
+        prompt = cast(Json, renderer.render_messages(cast(Any, messages), params)[1])
+        if (tokens := prompt.get("prompt_token_ids")) is None:
+            return to_bytes(prompt["prompt"])
+        return b"".join(vocabulary(renderer.tokenizer).spell(tokens))
 
-    if roles not in chat.found:
-        stops = renderer.model_config.try_get_generation_config().get("eos_token_id") or []
-        stops = stops if isinstance(stops, list) else [stops]
-        ids = source.token_ids or []
-        chat.found[roles] = find.role_spans(tokenizer, ids, chat.messages, render, roles, stops)
-    yield from chat.found[roles]
+    stops = renderer.model_config.try_get_generation_config().get("eos_token_id") or []
+    stops = stops if isinstance(stops, list) else [stops]
+    messages = [_without_media(message) for message in chat.messages]
+    tools = [tool for tool in options.get("tools") or () if isinstance(tool, dict)]
+    return find_roles(renderer.tokenizer, ids, messages, tools, render, roles, stops)

@@ -52,9 +52,11 @@ def add_middleware(
     """The server builds its app from this same namespace, after the engine."""
     if vllm_supported() and MIDDLEWARE not in getattr(args, "middleware", [MIDDLEWARE]):
         args.middleware = [MIDDLEWARE, *args.middleware]
-    if hasattr(args, "middleware") and "kvevict" in (args.additional_config or ()):
+    if "kvevict" in (getattr(args, "additional_config", None) or ()):
         require_supported_vllm()
-        patches.check(Stage.API_SERVER)
+        patches.install(Stage.API_SERVER)
+    else:
+        install_if_possible(Stage.API_SERVER)
     return read(cls, args)
 
 

@@ -1,0 +1,132 @@
+"""The one place where a request's eviction fields are read, whichever route or file it came by."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import TYPE_CHECKING, cast
+
+from pydantic import BaseModel
+from starlette.requests import Request
+from vllm.config import VllmConfig
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+from vllm.exceptions import VLLMValidationError
+
+from vllm_kvevict.engine.config import is_on, server_settings
+from vllm_kvevict.engine.frontend import exchange
+from vllm_kvevict.engine.frontend.admission import refuse_beam_search, refuse_if_off
+from vllm_kvevict.engine.frontend.exchange import Exchange
+from vllm_kvevict.engine.frontend.outputs import BLOCK
+from vllm_kvevict.planning.planner import evicts
+from vllm_kvevict.planning.protection import merge
+from vllm_kvevict.planning.settings import REQUEST_FIELDS, Settings, read_request
+
+if TYPE_CHECKING:
+    from vllm.entrypoints.generate.base.serving import GenerateBaseServing
+    from vllm.entrypoints.scale_out.render.serving import ServingRender
+    from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
+
+Handler = Callable[..., Awaitable[object]]
+
+
+@contextmanager
+def _exchange() -> Iterator[Exchange]:
+    """The middleware's, or one of its own where there is no HTTP, as in `vllm run-batch`."""
+    token = exchange.current.set(http := exchange.current.get() or Exchange())
+    try:
+        yield http
+    finally:
+        exchange.current.reset(token)
+
+
+async def _read_fields(http: Exchange, request: BaseModel, *others: object) -> None:
+    """From the JSON that vLLM has parsed, if it is at hand: its schemas drop and convert fields."""
+    raw = next((each for each in others if isinstance(each, Request)), None)
+    parsed = {"vllm_xargs": getattr(request, "vllm_xargs", None), **(request.model_extra or {})}
+    http.read(await raw.json() if raw else parsed)
+    if params := getattr(request, "sampling_params", None):
+        http.read({"vllm_xargs": params.extra_args})
+    http.beam_search = bool(getattr(request, "use_beam_search", False))
+
+
+def _validate(http: Exchange, config: VllmConfig) -> None:
+    """All that needs no prompt, before any is rendered."""
+    if http.error:
+        raise http.error
+    if not is_on(config):
+        return refuse_if_off(http.fields)
+    http.asked, server = read_request(http.fields), server_settings(config)
+    if evicts(http.asked, server):
+        refuse_beam_search(http)
+        http.settings = http.asked.over(server.defaults)
+
+
+def _as_response(http: Exchange, error: VLLMValidationError) -> ErrorResponse:
+    """Returned and not raised, or `/v1/messages` would log it as a fault of the server's."""
+    if not http.refused_field:
+        raise error
+    return create_error_response(error)
+
+
+async def generate(
+    handle: Handler, self: "GenerateBaseServing", request: BaseModel, *args: object, **kw: object
+) -> object:
+    over_http = exchange.current.get() is not None
+    with _exchange() as http:
+        try:
+            await _read_fields(http, request, *args, *kw.values())
+            with http.refusing():
+                _validate(http, self.engine_client.vllm_config)
+            response = await handle(self, request, *args, **kw)
+        except VLLMValidationError as error:
+            return _as_response(http, error)
+        if not over_http:
+            _add_block(http, response)
+        return response
+
+
+async def finish_response(handle: Handler, *args: object, **kwargs: object) -> object:
+    """A response object outlives its request: it is stored, and a stream's last event holds it."""
+    response = await handle(*args, **kwargs)
+    if http := exchange.current.get():
+        _add_block(http, response)
+    return response
+
+
+def _add_block(http: Exchange, response: object) -> None:
+    usage = http.tally.usage
+    if usage and isinstance(response, BaseModel) and not isinstance(response, ErrorResponse):
+        setattr(response, BLOCK, asdict(usage))
+        http.tally.in_response = True
+
+
+async def render(
+    handle: Handler, self: "ServingRender", request: BaseModel, *args: object, **kw: object
+) -> object:
+    """Pass the fields on for `/inference/v1/generate`. It sees no messages, so roles become spans.
+
+    That may be another server, so this one need not have eviction on.
+    """
+    with _exchange() as http:
+        try:
+            await _read_fields(http, request, *args, *kw.values())
+            with http.refusing():
+                if http.error:
+                    raise http.error
+                strict = is_on(self.online_renderer.renderer.config)
+                ours = {k: v for k, v in http.fields.items() if strict or k in REQUEST_FIELDS}
+                http.asked = read_request(ours)
+                http.settings = Settings(protect_roles=http.asked.protect_roles)
+            response = await handle(self, request, *args, **kw)
+        except VLLMValidationError as error:
+            return _as_response(http, error)
+    if ours and not isinstance(response, ErrorResponse):
+        for each in cast(
+            "list[GenerateRequest]", response if isinstance(response, list) else [response]
+        ):
+            extra = (each.sampling_params.extra_args or {}) | ours
+            if http.found and extra.pop("kv_protect_roles", None):
+                spans = merge([*(http.asked.protect_spans or ()), *http.found[0].all])
+                extra["kv_protect_spans"] = [bound for span in spans for bound in span]
+            each.sampling_params.extra_args = extra
+    return response
