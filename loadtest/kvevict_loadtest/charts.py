@@ -18,6 +18,8 @@ matplotlib.rcParams.update({"text.parse_math": False, "svg.fonttype": "none", "s
 matplotlib.rcParams.update({"axes.spines.top": False, "axes.spines.right": False, "font.size": 9})
 MARKERS = "os^Dv<>PX*h"
 MAX_MAPS = 24
+MAX_DEPTHS, BANDS = 11, 5
+"""A map with more depths than this joins them in bands."""
 
 
 def _svg(figure: Figure) -> str:
@@ -62,13 +64,14 @@ def score_against_capacity(rows: Sequence[Json], value: str = "score") -> str | 
 
 
 def depth_by_length(records: Sequence[Json], arms: Sequence[Arm]) -> str | None:
-    cells = defaultdict(list)
-    for record in records:
-        if record["depth"] is not None and not record["error"]:
-            cells[Arm.of(record), record["depth"], record["length"]].append(record["score"])
-    if not cells:
+    if not (records := [r for r in records if r["depth"] is not None and not r["error"]]):
         return None
+    banded, cells = len({record["depth"] for record in records}) > MAX_DEPTHS, defaultdict(list)
+    for record in records:
+        depth = min(int(record["depth"] * BANDS), BANDS - 1) / BANDS if banded else record["depth"]
+        cells[Arm.of(record), depth, record["length"]].append(record["score"])
     depths, lengths = sorted({key[1] for key in cells}), sorted({key[2] for key in cells})
+    labels = [f"{100 * d:.0f}-{d + 1 / BANDS:.0%}" if banded else f"{d:.0%}" for d in depths]
     arms = arms[:MAX_MAPS]
     across = min(len(arms), 4)
     down = math.ceil(len(arms) / across)
@@ -85,7 +88,7 @@ def depth_by_length(records: Sequence[Json], arms: Sequence[Arm]) -> str | None:
                 )
                 axes.text(x + 0.5, y + 0.5, text, ha="center", va="center", color=colour)
         axes.set_xticks([x + 0.5 for x in range(len(lengths))], map(str, lengths))
-        axes.set_yticks([y + 0.5 for y in range(len(depths))], (f"{d:.0%}" for d in depths))
+        axes.set_yticks([y + 0.5 for y in range(len(depths))], labels)
         axes.invert_yaxis()
         axes.set(xlabel="length", ylabel="depth")
         axes.set_title(str(arm).replace(", ", "\n", 1), fontsize=9)

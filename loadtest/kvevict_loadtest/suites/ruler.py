@@ -12,7 +12,7 @@ from kvevict_loadtest.errors import UserError
 from kvevict_loadtest.items import Item, Suite
 from kvevict_loadtest.names import RULER
 from kvevict_loadtest.suites.ruler_data import Material
-from kvevict_loadtest.suites.ruler_tasks import TASKS, Sample
+from kvevict_loadtest.suites.ruler_tasks import DEPTHS, TASKS, Sample
 
 DEFAULT_ITEMS = 20
 CLOSE_ENOUGH = 0.99
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--tasks", type=options.among(RULER), default=RULER, help="default: all 13")
     add("--lengths", type=options.counts, default="4096", help="tokens, the answer's included")
-    add("--depths", type=options.shares(1), default="0,0.25,0.5,0.75,1", help="of the needle")
+    add("--depths", type=options.shares(1), help="of the needle; default: RULER's 40")
     add("--seed", type=int, default=0)
     add("--essays", type=Path, metavar="PATH", help="filler: a text file, or a folder of them")
     add("--squad", type=Path, metavar="PATH", help="questions for qa_1")
@@ -47,11 +47,18 @@ def largest(measure: Callable[[int], int], budget: int) -> int | None:
     return low
 
 
+def _depth(args: argparse.Namespace, task: str, length: int, number: int) -> float:
+    """The user's depths in turn, or RULER's in random order."""
+    if args.depths:
+        return args.depths[(number + RULER.index(task)) % len(args.depths)]
+    return Random(f"{args.seed} {task} {length}").sample(DEPTHS, len(DEPTHS))[number % len(DEPTHS)]
+
+
 def _item(
     server: Server, args: argparse.Namespace, material: Material, task: str, number: int
 ) -> Item:
     generate, output = TASKS[task]
-    length, depth = material.length, args.depths[(number + RULER.index(task)) % len(args.depths)]
+    length, depth = material.length, _depth(args, task, material.length, number)
 
     @functools.cache
     def make(size: int) -> tuple[Sample, list[int]]:

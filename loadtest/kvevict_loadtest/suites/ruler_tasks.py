@@ -15,6 +15,9 @@ from random import Random
 from kvevict_loadtest.suites.harness import ruler_constant
 from kvevict_loadtest.suites.ruler_data import Material, vocabulary
 
+DEPTHS = tuple(round(100 * step / 39) / 100 for step in range(40))
+"""Where RULER hides a needle, as a share of the filler."""
+
 
 @dataclass
 class Sample:
@@ -40,11 +43,18 @@ def _codes(random: Random, letters: str, length: int, count: int) -> list[str]:
     return list(found)
 
 
+def _insert(filler: Sequence[str], needles: Sequence[str], gaps: Sequence[float]) -> list[str]:
+    """Gap 0 lies before the first filler. Needles in one gap are ordered by the fraction."""
+    places = sorted(zip(gaps, needles, strict=True), key=lambda pair: pair[0])
+    texts = list(filler)
+    for gap, needle in reversed(places):
+        texts.insert(min(int(gap), len(filler)), needle)
+    return texts
+
+
 def _hide(filler: Sequence[str], needles: Sequence[str], depths: Sequence[float]) -> list[str]:
-    places = [
-        (round(depth * len(filler)) - 0.5, n) for depth, n in zip(depths, needles, strict=True)
-    ]
-    return [text for _, text in sorted([*enumerate(filler), *places], key=lambda pair: pair[0])]
+    """Every gap takes an equal share of the depths, the two ends included."""
+    return _insert(filler, needles, [depth * (len(filler) + 1) for depth in depths])
 
 
 def _noise(size: int) -> list[str]:
@@ -68,7 +78,7 @@ def needles(
         (_draw(key, random), [_draw(value, random) for _ in range(values)]) for _ in range(keys)
     ]
     hidden = [needle(key=name, value=each) for name, held in facts for each in held]
-    depths = [depth, *(random.random() for _ in hidden[1:])]
+    depths = [depth, *random.sample([d for d in DEPTHS if d != depth], len(hidden) - 1)]
     if haystack == "essay":
         context = " ".join(_hide(material.essay(size), hidden, depths))
     elif haystack == "noise":
