@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lengths", type=options.counts, default="4096", help="tokens, the answer's included")
     add("--depths", type=options.shares(1), help="of the needle; default: RULER's 40")
     add("--seed", type=int, default=0)
-    add("--essays", type=Path, metavar="PATH", help="filler: a text file, or a folder of them")
+    add("--essays", type=Path, metavar="PATH", help="filler: RULER's JSON, text, or a folder")
     add("--squad", type=Path, metavar="PATH", help="questions for qa_1")
     add("--hotpotqa", type=Path, metavar="PATH", help="questions for qa_2")
 

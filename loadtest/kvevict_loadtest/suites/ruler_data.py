@@ -12,6 +12,11 @@ from kvevict_loadtest import files
 from kvevict_loadtest.errors import UserError
 from kvevict_loadtest.suites import harness
 
+ESSAYS = "PaulGrahamEssays.json"
+"""What RULER's download script writes, beside a .txt file that lists their addresses."""
+# A sentence. Where 600 characters hold none, whole words, or else any characters.
+_SENTENCE = re.compile(r""".{1,600}?(?:[.!?]["')\]]*(?: |$)|。)|.{1,300}(?: |$)|.{1,300}""")
+
 
 @functools.cache
 def vocabulary(*parts_of_speech: str) -> list[str]:
@@ -63,6 +68,24 @@ def _questions(row: files.Row) -> Iterator[Question]:
     yield Question(row.text("question", "input"), answers, documents)
 
 
+def _essay(path: Path) -> str:
+    """Plain text, or JSON that holds it in the field `text`."""
+    text = files.read_text(path)
+    if path.suffix.lower() in (".json", ".jsonl") or re.match(r'\s*\{\s*"', text):
+        return " ".join(row.text("text") for row in files.parse(str(path), text, ["text"]))
+    return text
+
+
+def _essays(path: Path) -> list[str]:
+    """The sentences of a file or folder."""
+    paths = [path]
+    if path.is_dir():
+        paths = sorted(path.rglob(ESSAYS)) or sorted(path.rglob("*.txt"))
+    if not (text := " ".join(" ".join(map(_essay, paths)).split())):
+        raise UserError(f"{path}: holds no text. Give {ESSAYS}, a text file, or a folder of .txt")
+    return [sentence.strip() for sentence in _SENTENCE.findall(text)]
+
+
 class Material:
     def __init__(self, essays: Path | None, sources: dict[str, Path | None]) -> None:
         self.length = 0
@@ -70,18 +93,7 @@ class Material:
         self.used: dict[str, str] = {}
         """A sentence for the report about each kind of data that a task drew on."""
         self._paths = sources | {"essays": essays}
-        self._sentences: list[str] = []
-        if essays:
-            paths = sorted(essays.rglob("*.txt")) if essays.is_dir() else [essays]
-            text = " ".join(" ".join(map(files.read_text, paths)).split())
-            # Sentences, or pieces of 300 characters where the text has none.
-            self._sentences = [
-                s.strip() for s in re.findall(r".{1,300}?(?:[.!?](?: |$)|。)|.{1,300}", text)
-            ]
-            if not self._sentences:
-                raise UserError(
-                    f"{essays}: holds no text. Give a text file, or a folder of .txt files"
-                )
+        self._sentences = _essays(essays) if essays else []
         self._questions, self._documents = {}, {}
         for name, path in sources.items():
             if path:
