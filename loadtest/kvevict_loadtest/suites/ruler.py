@@ -59,6 +59,7 @@ def _item(
 ) -> Item:
     generate, output = TASKS[task]
     length, depth = material.length, _depth(args, task, material.length, number)
+    material.number = number
 
     @functools.cache
     def make(size: int) -> tuple[Sample, list[int]]:

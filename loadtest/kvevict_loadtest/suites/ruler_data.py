@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 
@@ -16,6 +16,10 @@ ESSAYS = "PaulGrahamEssays.json"
 """What RULER's download script writes, beside a .txt file that lists their addresses."""
 # A sentence. Where 600 characters hold none, whole words, or else any characters.
 _SENTENCE = re.compile(r""".{1,600}?(?:[.!?]["')\]]*(?: |$)|。)|.{1,300}(?: |$)|.{1,300}""")
+_DEEDS = (
+    *("led", "audited", "renamed", "rebuilt", "funded", "visited"),
+    *("sued", "praised", "advised", "described", "reformed", "closed"),
+)
 
 
 @functools.cache
@@ -31,6 +35,8 @@ class Question:
     text: str
     answers: list[str]
     documents: list[str]
+    article: list[str] = field(default_factory=list)
+    """Documents on the same subject, which distract before any others."""
 
 
 def _sentence(random: Random) -> str:
@@ -38,23 +44,33 @@ def _sentence(random: Random) -> str:
     return "The {} {} may {} the {} {}.".format(*(random.choice(vocabulary(p)) for p in parts))
 
 
+def _document(random: Random, fact: str) -> str:
+    return f"{_sentence(random)} {fact} {_sentence(random)}"
+
+
 def _invented(random: Random, hops: int) -> Question:
     guild, founder, town = (random.choice(vocabulary("noun")).title() for _ in range(3))
     facts = [f"The {guild} Guild was founded by Doctor {founder}."]
     facts += [f"Doctor {founder} was born in {town}ville."] * (hops - 1)
-    documents = [f"{_sentence(random)} {fact} {_sentence(random)}" for fact in facts]
+    documents = [_document(random, fact) for fact in facts]
     if hops == 1:
-        return Question(f"Who founded the {guild} Guild?", [founder], documents)
+        names = (random.choice(vocabulary("noun")).title() for _ in itertools.count())
+        rivals = zip(_DEEDS, (name for name in names if founder not in name), strict=False)
+        article = [
+            _document(random, f"The {guild} Guild was {d} by Doctor {n}.") for d, n in rivals
+        ]
+        return Question(f"Who founded the {guild} Guild?", [founder], documents, article)
     return Question(f"Where was the {guild} Guild's founder born?", [f"{town}ville"], documents)
 
 
 def _questions(row: files.Row) -> Iterator[Question]:
     """From an article of SQuAD, an item of HotpotQA, or a row of context, question and answer."""
     try:
+        article = [paragraph["context"] for paragraph in row.get("paragraphs") or ()]
         for paragraph in row.get("paragraphs") or ():
             for asked in (each for each in paragraph["qas"] if each["answers"]):
                 answers = [answer["text"] for answer in asked["answers"]]
-                yield Question(asked["question"], answers, [paragraph["context"]])
+                yield Question(asked["question"], answers, [paragraph["context"]], article)
         if row.get("paragraphs"):
             return
         if isinstance(context := row.get("context"), list):
@@ -90,6 +106,8 @@ class Material:
     def __init__(self, essays: Path | None, sources: dict[str, Path | None]) -> None:
         self.length = 0
         """The context length that samples are being made for."""
+        self.number: int | None = None
+        """Which of a file's questions to ask. `None` draws one."""
         self.used: dict[str, str] = {}
         """A sentence for the report about each kind of data that a task drew on."""
         self._paths = sources | {"essays": essays}
@@ -119,14 +137,20 @@ class Material:
         """A question, and `size` documents that do not answer it."""
         self._note(source)
         if source in self._questions:
-            asked = random.choice(self._questions[source])
+            known, number = self._questions[source], self.number
+            asked = random.choice(known) if number is None else known[number % len(known)]
+            order, article = Random(random.random()), {*asked.article}
             others = [text for text in self._documents[source] if text not in asked.documents]
-            Random(random.random()).shuffle(others)
             if not others:
                 raise UserError(f"{self._paths[source]}: needs at least two different contexts")
-            return asked, list(itertools.islice(itertools.cycle(others), size))
-        hops = 1 if source == "squad" else 2
-        asked, filler = _invented(random, hops), Random(random.random())
-        rivals = (_invented(filler, hops) for _ in itertools.count())
-        documents = (text for q in rivals if q.text != asked.text for text in q.documents)
-        return asked, list(itertools.islice(documents, size))
+            order.shuffle(others)
+            others.sort(key=lambda text: text not in article)
+            documents: Iterator[str] = itertools.cycle(others)
+        else:
+            hops = 1 if source == "squad" else 2
+            asked, order = _invented(random, hops), Random(random.random())
+            rivals = (_invented(order, hops) for _ in itertools.count())
+            unrelated = (text for q in rivals if q.text != asked.text for text in q.documents)
+            documents = itertools.chain(asked.article, unrelated)
+        chosen = list(itertools.islice(documents, size))
+        return asked, order.sample(chosen, size)
