@@ -54,6 +54,15 @@ def _depth(args: argparse.Namespace, task: str, length: int, number: int) -> flo
     return Random(f"{args.seed} {task} {length}").sample(DEPTHS, len(DEPTHS))[number % len(DEPTHS)]
 
 
+def _prompt(server: Server, sample: Sample, chat: bool) -> list[int]:
+    """The answer's first words follow a space, even after a chat template."""
+    if not chat:
+        return server.prompt(f"{sample.text} {sample.answer_prefix}", chat=False)
+    # Behind a word, as some tokenizers add a space of their own to the start of a text.
+    prefix = server.tokenize(f"a {sample.answer_prefix}")[len(server.tokenize("a")) :]
+    return server.prompt(sample.text, chat=True) + prefix
+
+
 def _item(
     server: Server, args: argparse.Namespace, material: Material, task: str, number: int
 ) -> Item:
@@ -64,8 +73,7 @@ def _item(
     @functools.cache
     def make(size: int) -> tuple[Sample, list[int]]:
         sample = generate(material, Random(f"{args.seed} {task} {length} {number}"), size, depth)
-        prefix = sample.answer_prefix if args.chat else f" {sample.answer_prefix}"
-        return sample, server.prompt(sample.text, args.chat) + server.tokenize(prefix)
+        return sample, _prompt(server, sample, args.chat)
 
     if (size := largest(lambda size: len(make(size)[1]), length - output)) is None:
         least = len(make(0)[1]) + output
@@ -88,7 +96,8 @@ def load(args: argparse.Namespace, server: Server) -> Suite:
         raise UserError(
             f"--lengths has {max(args.lengths)}, but the server takes {server.max_model_len} tokens"
         )
-    material, items = Material(args.essays, {"squad": args.squad, "hotpotqa": args.hotpotqa}), []
+    sources, items = {"squad": args.squad, "hotpotqa": args.hotpotqa}, []
+    material = Material(args.essays, sources, lambda text: len(server.tokenize(text)))
     for material.length in args.lengths:
         for task in args.tasks:
             items += [

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
@@ -103,7 +103,14 @@ def _essays(path: Path) -> list[str]:
 
 
 class Material:
-    def __init__(self, essays: Path | None, sources: dict[str, Path | None]) -> None:
+    def __init__(
+        self,
+        essays: Path | None,
+        sources: dict[str, Path | None],
+        count: Callable[[str], int] = lambda text: len(text) // 4,
+    ) -> None:
+        self.count = functools.lru_cache(16)(count)
+        """The tokens in a text."""
         self.length = 0
         """The context length that samples are being made for."""
         self.number: int | None = None

@@ -17,6 +17,8 @@ from kvevict_loadtest.suites.ruler_data import Material, vocabulary
 
 DEPTHS = tuple(round(100 * step / 39) / 100 for step in range(40))
 """Where RULER hides a needle, as a share of the filler."""
+EXAMPLE_TOKENS = 500
+"""The length of the solved example that opens a prompt of variable tracking."""
 
 
 @dataclass
@@ -103,26 +105,30 @@ def needles(
 
 
 def _with_example(example: Sample, answer: str, sample: Sample) -> Sample:
-    sample.text = f"{example.text} {example.answer_prefix} {answer}\n\n{sample.text}"
+    sample.text = f"{example.text} {example.answer_prefix} {answer}\n{sample.text}"
     return sample
 
 
 def variable_tracking(material: Material, random: Random, size: int, depth: float) -> Sample:
     config = ruler_constant("vt_utils", "CONFIG")["variable_tracking"]
+    opening = config["answer_prefix"].lstrip().replace("assgined", "assigned")
 
-    def chain(name_length: int, size: int) -> Sample:
-        names, number = (
-            _codes(random, string.ascii_uppercase, name_length, 5),
-            random.randrange(10**4, 10**5),
-        )
-        lines = [f"VAR {b} = VAR {a}" for a, b in itertools.pairwise(names)]
+    def chain(random: Random, name_length: int, size: int) -> Sample:
+        names = _codes(random, string.ascii_uppercase, name_length, 5)
+        number = random.randrange(10**4, 10**5)
+        lines = [f"VAR {b} = VAR {a} " for a, b in itertools.pairwise(names)]
         lines.insert(0, f"VAR {names[0]} = {number}")
-        context = "\n".join(_hide(_noise(size), lines, sorted(random.random() for _ in lines)))
-        prefix = config["answer_prefix"].format(num_v=len(names), query=number).strip()
+        gaps = sorted(random.sample(range(max(size, len(lines))), len(lines)))
+        context = "\n".join(_insert(_noise(size), lines, gaps))
+        prefix = opening.format(num_v=len(names), query=number)
         return Sample(config["template"].format(context=context, query=number), prefix, names)
 
-    example = chain(3, 5)
-    return _with_example(example, " ".join(example.answers), chain(5, size))
+    seed = random.random()
+    bare = chain(Random(seed), 3, 0)
+    room = min(EXAMPLE_TOKENS, material.length // 2)
+    room -= material.count(f"{bare.text} {bare.answer_prefix}")
+    example = chain(Random(seed), 3, max(room, 0) // material.count(f"{_noise(1)[0]}\n"))
+    return _with_example(example, " ".join(example.answers) + "\n", chain(random, 5, size))
 
 
 def _from_config(module: str, context: str, answers: list[str], **more: str) -> Sample:
@@ -150,7 +156,8 @@ def common_words(material: Material, random: Random, size: int, depth: float) ->
 
 def frequent_words(material: Material, random: Random, size: int, depth: float) -> Sample:
     """Word counts follow a zeta distribution, and the commonest word is noise."""
-    words = ["...", *_codes(random, string.ascii_lowercase, 6, max(material.length // 50, 5))]
+    kinds = max((material.length - TASKS["fwe"][1]) // 50, 6)
+    words = ["...", *_codes(random, string.ascii_lowercase, 6, kinds - 1)]
     total = size + 100  # enough for the third and fourth words' counts to differ
     counts = (int(total / rank**2 / (math.pi**2 / 6)) for rank in itertools.count(1))
     listed = [word for word, count in zip(words, counts, strict=False) for _ in range(count)]
