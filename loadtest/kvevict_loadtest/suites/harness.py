@@ -14,6 +14,12 @@ from kvevict_loadtest.errors import UserError
 
 MISSING = "this suite needs the `eval` extra: run `pip install '.[eval]'` in the kvevict checkout"
 
+_APART = ("{{context}}\n{{question}}", "{{context}}\n\n{{question}}")
+_SPACE, _LINE = ("answer is:", "answer is: "), ("line of code:", "line of code:\n")
+_MENDS = {"triviaqa": _APART, "samsum": _APART, "lcc": _LINE, "repobench-p": _LINE}
+_MENDS |= {"passage_count": _SPACE, "passage_retrieval_en": _SPACE}
+"""How the end of lm-eval's prompt differs from LongBench's own."""
+
 
 def optional(module: str) -> Any:
     try:
@@ -33,6 +39,12 @@ def _tasks() -> Path:
 def longbench_task(name: str) -> dict[str, Any]:
     """Every value is a string, and a function is its dotted name."""
     return yaml.load((_tasks() / f"longbench/{name}.yaml").read_bytes(), yaml.BaseLoader)
+
+
+def longbench_prompt(name: str) -> str:
+    """The template of LongBench's dataset2prompt.json, for Jinja."""
+    template, (wrong, right) = longbench_task(name)["doc_to_text"], _MENDS.get(name, ("", ""))
+    return template.removesuffix(wrong) + right if template.endswith(wrong) else template
 
 
 @functools.cache

@@ -155,7 +155,8 @@ def _item(server: Server, args: argparse.Namespace, task: str, number: int, row:
         classes = row.texts("all_classes")
         if task in CLASSIFIERS and not classes:
             raise row.error(f"{task} needs the field all_classes")
-        text = jinja2.Template(config["doc_to_text"]).render(context=context, question=question)
+        template = jinja2.Template(harness.longbench_prompt(task), keep_trailing_newline=True)
+        text = template.render(context=context, question=question)
         chat = args.chat and task not in NO_CHAT
         prompt, cut = _fit(server, text, lambda t: server.prompt(t, chat), limit, head=0.5)
         score = scorer(task, answers, classes)
@@ -172,5 +173,5 @@ def load(args: argparse.Namespace, server: Server) -> Suite:
         args.fields = PAPER_FIELDS | args.fields
         note = "The protocol and F1 of arXiv 2605.18053. Long passages lose their beginning."
     else:
-        note = "LongBench's prompts and metrics, from lm-eval. Long prompts lose their middle."
+        note = "LongBench's prompts and metrics. Long prompts lose their middle."
     return Suite("longbench", items, settings, [note], by_task=args.protocol != "paper")
