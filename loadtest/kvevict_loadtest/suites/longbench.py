@@ -15,7 +15,7 @@ from kvevict_loadtest.client import Server
 from kvevict_loadtest.errors import UserError
 from kvevict_loadtest.items import Item, Suite, take_evenly
 from kvevict_loadtest.names import LONGBENCH
-from kvevict_loadtest.suites import harness
+from kvevict_loadtest.suites import fitting, harness
 
 NO_CHAT = ("trec", "triviaqa", "samsum", "lsht", "lcc", "repobench-p")
 CLASSIFIERS = ("trec", "lsht")
@@ -111,23 +111,6 @@ def scorer(task: str, answers: list[str], classes: list[str]) -> Callable[[str],
     return score
 
 
-def _fit(
-    server: Server, text: str, render: Callable[[str], list[int]], limit: int, head: float
-) -> tuple[list[int], bool]:
-    """Cut `text` until its prompt fits. `head` is the share to keep of its beginning."""
-    prompt = render(text)
-    if len(prompt) <= limit:
-        return prompt, False
-    tokens = server.tokenize(text)
-    kept = len(tokens)
-    while len(prompt) > limit:
-        if (kept := kept - (len(prompt) - limit)) <= 0:
-            raise UserError(f"a prompt cannot be cut to {limit} tokens. Allow longer ones")
-        first = int(kept * head)
-        prompt = render("".join(map(server.detokenize, (tokens[:first], tokens[first - kept :]))))
-    return prompt, True
-
-
 def _item(server: Server, args: argparse.Namespace, task: str, number: int, row: files.Row) -> Item:
     context, question = row.text("context"), row.text("input", "question", required=False)
     if not (answers := row.texts("answers", "answer")):
@@ -149,7 +132,7 @@ def _item(server: Server, args: argparse.Namespace, task: str, number: int, row:
             turns = {"system": PAPER_SYSTEM, "user": user}
             return server.tokenize_chat([{"role": r, "content": c} for r, c in turns.items()])
 
-        prompt, cut = _fit(server, context.strip(), render, limit, head=0)
+        prompt, cut = fitting.without_beginning(server, context.strip(), render, limit)
         score = functools.partial(scoring.paper_f1, answers)
     else:
         classes = row.texts("all_classes")
@@ -158,7 +141,7 @@ def _item(server: Server, args: argparse.Namespace, task: str, number: int, row:
         template = jinja2.Template(harness.longbench_prompt(task), keep_trailing_newline=True)
         text = template.render(context=context, question=question)
         chat = args.chat and task not in NO_CHAT
-        prompt, cut = _fit(server, text, lambda t: server.prompt(t, chat), limit, head=0.5)
+        prompt, cut = fitting.without_middle(text, lambda t: server.prompt(t, chat), limit)
         score = scorer(task, answers, classes)
     return Item(
         f"{task}/{number}", task, {"prompt": prompt, "max_tokens": output}, answers, score, cut

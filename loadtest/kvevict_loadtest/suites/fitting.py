@@ -1,0 +1,46 @@
+"""Cuts a prompt that is too long. Each function returns its tokens, and whether it was cut."""
+
+from collections.abc import Callable
+
+from kvevict_loadtest.client import Server
+from kvevict_loadtest.errors import UserError
+
+Render = Callable[[str], list[int]]
+"""From the text that may be cut to the whole prompt."""
+
+
+def _shared(one: list[int], other: list[int]) -> int:
+    differing = (i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))
+
+
+def _splice(prompt: list[int], render: Render, limit: int, head: float) -> list[int]:
+    """Keep all that `render` adds around the text. `head` is the share kept of its beginning."""
+    frame = render("?")
+    before, after = _shared(prompt, frame), _shared(prompt[::-1], frame[::-1])
+    if (room := limit - before - after) <= 0:
+        raise UserError(f"a prompt cannot be cut to {limit} tokens. Allow longer ones")
+    first = before + int(room * head)
+    return prompt[:first] + prompt[first - limit :]
+
+
+def without_middle(text: str, render: Render, limit: int) -> tuple[list[int], bool]:
+    """Tokens are dropped and none is decoded, as not every tokenizer gives its text back."""
+    if len(prompt := render(text)) <= limit:
+        return prompt, False
+    return _splice(prompt, render, limit, head=0.5), True
+
+
+def without_beginning(
+    server: Server, text: str, render: Render, limit: int
+) -> tuple[list[int], bool]:
+    """The text's last tokens are decoded and rendered anew, unless decoding changes them."""
+    if len(whole := render(text)) <= limit:
+        return whole, False
+    prompt, tokens = whole, server.tokenize(text)
+    while len(prompt) > limit:
+        tokens = tokens[len(prompt) - limit :]
+        if not tokens or not text.endswith(rest := server.detokenize(tokens)):
+            return _splice(whole, render, limit, head=0), True
+        prompt = render(rest)
+    return prompt, True
