@@ -1,12 +1,14 @@
 """The built-in tasks. No other name becomes a Prometheus label."""
 
-LONGBENCH = (
-    *("narrativeqa", "qasper", "multifieldqa_en", "multifieldqa_zh"),
-    *("hotpotqa", "2wikimqa", "musique", "dureader"),
-    *("gov_report", "qmsum", "multi_news", "vcsum"),
-    *("trec", "triviaqa", "samsum", "lsht"),
-    *("passage_count", "passage_retrieval_en", "passage_retrieval_zh", "lcc", "repobench-p"),
+LONGBENCH_CATEGORIES = (
+    ("narrativeqa", "qasper", "multifieldqa_en", "multifieldqa_zh"),
+    ("hotpotqa", "2wikimqa", "musique", "dureader"),
+    ("gov_report", "qmsum", "multi_news", "vcsum"),
+    ("trec", "triviaqa", "samsum", "lsht"),
+    ("passage_count", "passage_retrieval_en", "passage_retrieval_zh"),
+    ("lcc", "repobench-p"),
 )
+LONGBENCH = tuple(task for category in LONGBENCH_CATEGORIES for task in category)
 RULER = (
     *(f"niah_{kind}_{number}" for kind in ("single", "multikey") for number in (1, 2, 3)),
     *("niah_multivalue", "niah_multiquery", "vt", "cwe", "fwe", "qa_1", "qa_2"),

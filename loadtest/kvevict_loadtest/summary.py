@@ -8,6 +8,7 @@ import numpy as np
 
 from kvevict_loadtest.arms import FULL, Arm
 from kvevict_loadtest.client import Json
+from kvevict_loadtest.names import LONGBENCH_CATEGORIES
 from kvevict_loadtest.scoring import agreement
 
 RESAMPLES = 2000
@@ -72,6 +73,15 @@ def scored(records: Iterable[Json]) -> tuple[list[Json], dict[str, Json]]:
     return records, full
 
 
+def _category_score(records: Sequence[Json]) -> float | None:
+    """LongBench's own overall score: a mean of categories, each a mean of its tasks."""
+    scores = defaultdict(list)
+    for record in (record for record in records if "agreement" in record):
+        scores[record["task"]].append(record["score"])
+    means = ([np.mean(scores[t]) for t in tasks if t in scores] for tasks in LONGBENCH_CATEGORIES)
+    return float(np.mean([np.mean(each) for each in means if each])) if scores else None
+
+
 def rows(records: Iterable[Json], settings: Json) -> list[Json]:
     """`task` is `None` for all tasks together, and `length` for all of RULER's lengths."""
     records, full = scored(records)
@@ -88,6 +98,8 @@ def rows(records: Iterable[Json], settings: Json) -> list[Json]:
         (task, length, arm), group = key, groups[key]
         row = {"task": task, "length": length, **asdict(arm)}
         row |= compare(group, full, settings["by_task"])
+        if task is None and settings["by_task"] and settings.get("suite") == "longbench":
+            row["category_score"] = _category_score(group)
         # Tasks and lengths run side by side, so only a whole arm has a time of its own.
         whole = task is None and not (length and "length" in several)
         if whole and (seconds := sum(record["seconds"] or 0 for record in group)):

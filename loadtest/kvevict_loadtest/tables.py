@@ -36,6 +36,7 @@ ARM = {"policy": lambda row: row["policy"], "C": _show("{}", "capacity")}
 ARM["protect"] = _show("{:g}", "protection")
 EVAL = {
     "score": _show("{:.1f}", "score", 100),
+    "by category": _show("{:.1f}", "category_score", 100),
     "of full": _show("{:.0%}", "share"),
     "95% interval": _show("{:.0%} to {:.0%}", "share_interval"),
     "difference": _show("{:+.1f} to {:+.1f}", "difference_interval", 100),

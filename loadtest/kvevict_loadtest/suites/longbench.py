@@ -156,5 +156,8 @@ def load(args: argparse.Namespace, server: Server) -> Suite:
         args.fields = PAPER_FIELDS | args.fields
         note = "The protocol and F1 of arXiv 2605.18053. Long passages lose their beginning."
     else:
-        note = "LongBench's prompts and metrics. Long prompts lose their middle."
+        note = (
+            "LongBench's prompts and metrics. Long prompts lose their middle. The score is a mean "
+            "of tasks; LongBench's leaderboard gives the one by category."
+        )
     return Suite("longbench", items, settings, [note], by_task=args.protocol != "paper")
