@@ -1,5 +1,6 @@
 """From records to one row for each arm and task, compared item by item with the full cache."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
@@ -8,7 +9,7 @@ import numpy as np
 
 from kvevict_loadtest.arms import FULL, Arm
 from kvevict_loadtest.client import Json
-from kvevict_loadtest.names import LONGBENCH_CATEGORIES
+from kvevict_loadtest.names import LONGBENCH_CATEGORIES, RULER
 from kvevict_loadtest.scoring import agreement
 
 RESAMPLES = 2000
@@ -117,6 +118,13 @@ def effective_lengths(found: Sequence[Json]) -> list[Json]:
     return [asdict(arm) | {"effective_length": length or None} for arm, length in longest.items()]
 
 
+def ruler_is_whole(found: Sequence[Json], settings: Json) -> bool:
+    """Whether every arm has a score for all 13 tasks at every length, as the threshold assumes."""
+    ran = {(Arm.of(row), row["length"], row["task"]) for row in found if row["items"]}
+    lengths = settings.get("lengths") or {row["length"] for row in found if row["length"]}
+    return ran.issuperset(itertools.product(map(Arm.of, settings["arms"]), lengths, RULER))
+
+
 def overall(found: Sequence[Json]) -> list[Json]:
     """One row for each arm."""
     joined = [row for row in found if row["task"] is None]
@@ -131,7 +139,8 @@ def describe(records: Sequence[Json], settings: Json, notes: Sequence[str]) -> J
             f"{errors.total()} requests failed and are left out of the scores; the same command "
             f"tries them again. The commonest cause: {errors.most_common(1)[0][0]}"
         )
-    lengths = (
-        {"effective_lengths": effective_lengths(found)} if settings["suite"] == "ruler" else {}
-    )
-    return {"records": len(records), "notes": notes, "rows": found, **lengths}
+    described = {"records": len(records), "notes": notes, "rows": found}
+    if settings["suite"] == "ruler":
+        whole = ruler_is_whole(found, settings)
+        described["effective_lengths"] = effective_lengths(found) if whole else []
+    return described

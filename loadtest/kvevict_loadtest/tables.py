@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 
 from kvevict_loadtest.client import Json
-from kvevict_loadtest.summary import RULER_THRESHOLD
+from kvevict_loadtest.summary import RULER_THRESHOLD, ruler_is_whole
 
 Column = Callable[[Json], str]
 
@@ -82,7 +82,9 @@ def tables(summary: Json) -> list[Table]:
     for (task, length), rows in groups.items():
         title = (task or name_of(summary)) + (f" at {length} tokens" if length else "")
         found.append(_table(title, columns, rows, detail=task is not None))
-    if lengths := summary.get("effective_lengths"):
+    # An older summary holds effective lengths whichever tasks ran.
+    lengths = summary.get("effective_lengths")
+    if lengths and ruler_is_whole(summary["rows"], summary["settings"]):
         title = f"Effective length: the longest whose score exceeds {RULER_THRESHOLD:.1%}"
         column = {"tokens": lambda row: str(row["effective_length"] or "none of these")}
         found.append(_table(title, column, lengths))

@@ -104,4 +104,7 @@ def load(args: argparse.Namespace, server: Server) -> Suite:
                 _item(server, args, material, task, n) for n in range(args.limit or DEFAULT_ITEMS)
             ]
     settings = {name: getattr(args, name) for name in ("tasks", "lengths", "depths", "seed")}
-    return Suite("ruler", items, settings, list(material.used.values()), by_task=True)
+    notes = list(material.used.values())
+    if len(args.tasks) < len(RULER):
+        notes.append(f"No effective length is given, as it needs all {len(RULER)} tasks.")
+    return Suite("ruler", items, settings, notes, by_task=True)
