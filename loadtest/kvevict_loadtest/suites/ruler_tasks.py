@@ -80,7 +80,8 @@ def needles(
         (_draw(key, random), [_draw(value, random) for _ in range(values)]) for _ in range(keys)
     ]
     hidden = [needle(key=name, value=each) for name, held in facts for each in held]
-    depths = [depth, *random.sample([d for d in DEPTHS if d != depth], len(hidden) - 1)]
+    free = [d for d in DEPTHS if d != depth] * (len(hidden) // len(DEPTHS) + 1)
+    depths = [depth, *random.sample(free, len(hidden) - 1)]
     if haystack == "essay":
         context = " ".join(_hide(material.essay(size), hidden, depths))
     elif haystack == "noise":
