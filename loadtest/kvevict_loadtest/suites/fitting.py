@@ -40,7 +40,9 @@ def without_beginning(
     prompt, tokens = whole, server.tokenize(text)
     while len(prompt) > limit:
         tokens = tokens[len(prompt) - limit :]
-        if not tokens or not text.endswith(rest := server.detokenize(tokens)):
+        # The cut may fall inside a character, whose other bytes then go too.
+        rest = server.detokenize(tokens).lstrip("\N{REPLACEMENT CHARACTER}") if tokens else ""
+        if not rest or not text.endswith(rest):
             return _splice(whole, render, limit, head=0), True
         prompt = render(rest)
     return prompt, True
