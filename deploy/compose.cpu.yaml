@@ -5,6 +5,8 @@ services:
     extends: {file: services.yaml, service: server}
     build:
       args: {DEVICE: cpu}
+  proxy:
+    extends: {file: services.yaml, service: proxy}
   prometheus:
     extends: {file: services.yaml, service: prometheus}
   grafana:

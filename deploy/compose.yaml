@@ -7,6 +7,8 @@ services:
       resources:
         reservations:
           devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
+  proxy:
+    extends: {file: services.yaml, service: proxy}
   prometheus:
     extends: {file: services.yaml, service: prometheus}
   grafana:

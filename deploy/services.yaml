@@ -1,5 +1,6 @@
 # What compose.yaml and compose.cpu.yaml share.
 services:
+  # It publishes no port, as its API key does not guard every route. Clients go through the proxy.
   server:
     build:
       context: ..
@@ -13,9 +14,14 @@ services:
       VLLM_API_KEY: ${VLLM_API_KEY:?set it in deploy/.env}
       HF_TOKEN: ${HF_TOKEN:-}
       VLLM_NO_USAGE_STATS: "1"
-    ports: ["127.0.0.1:${SERVER_PORT:-8000}:8000"]
     volumes: ["models:/root/.cache"]
     shm_size: 8gb
+    restart: unless-stopped
+
+  proxy:
+    image: caddy:2.11.2
+    ports: ["127.0.0.1:${SERVER_PORT:-8000}:8000"]
+    volumes: ["./caddy:/etc/caddy:ro"]
     restart: unless-stopped
 
   prometheus:
