@@ -2,8 +2,9 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 8000
 PYTHON ?= python3
 BIN := .venv/bin
-SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
+CONDA := micromamba create --quiet --yes --channel conda-forge --prefix
+version_of = $(shell sed -n 's|^ *image: $(1):v\?||p' deploy/services.yaml)
 
 export VLLM_NO_USAGE_STATS ?= 1
 
@@ -38,14 +39,19 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# For the monitoring tests, which are skipped without them. Needs Debian or Ubuntu, and micromamba.
-tools: install
-	command -v promtool || { $(SUDO) apt-get update -qq && \
-		$(SUDO) apt-get install -y -qq --no-install-recommends prometheus; }
-	command -v docker-compose || test -x $(BIN)/docker-compose || { \
-		micromamba create --quiet --yes --prefix $(CURDIR)/.venv-tools -c conda-forge docker-compose && \
-		ln -sf $(CURDIR)/.venv-tools/bin/docker-compose $(BIN)/; }
+# For the tests of deploy/, which are skipped without them. Needs micromamba, and Debian unless
+# Prometheus 3 is on PATH.
+tools: .venv-tools/installed
 
+.venv-tools/installed: deploy/services.yaml Makefile
+	rm -rf $(@D)
+	$(CONDA) $(CURDIR)/$(@D) docker-compose nodejs=24 caddy=$(call version_of,caddy)
+	PATH="$(CURDIR)/$(@D)/bin:$$PATH" npm install --silent --no-save --ignore-scripts --prefix $(@D) \
+		@grafana/schema@$(call version_of,grafana/grafana) typescript@5.9.3
+	promtool --version 2>&1 | grep -q 'version 3\.' || tests/support/fetch-prometheus.sh $(@D)
+	touch $@
+
+# Not setuptools: vLLM caps it from Python 3.12 on, below what Python 3.11 gets.
 lock:
 	$(BIN)/uv pip freeze --python $(BIN)/python --exclude-editable --exclude pip > requirements-lock.txt
 

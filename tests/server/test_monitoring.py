@@ -3,8 +3,6 @@
 import json
 import os
 import re
-import runpy
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,33 +11,11 @@ import yaml
 from kvevict_loadtest import evaluate
 from kvevict_server.metrics import capacity_label
 from tests.support import processes, reference
+from tests.support.deployment import DEPLOY, SECRETS, compose, dashboards, image_version, program
 from tests.support.models import tokens
 from tests.support.processes import metric, wait_for
 
-DEPLOY = processes.ROOT / "deploy"
-SECRETS = {"VLLM_API_KEY": processes.KEY, "GRAFANA_ADMIN_PASSWORD": "another"}
 GAUGES = ("kvevict_resident_tokens", "kvevict_logical_tokens", "kvevict_protected_tokens")
-
-
-def program(name):
-    if not (path := shutil.which(name, path=f"{processes.BIN}{os.pathsep}{os.environ['PATH']}")):
-        assert not os.environ.get("CI"), f"{name} is not installed"
-        pytest.skip(f"{name} is not installed: run `make tools`")
-    return path
-
-
-def compose(file, variables, check=True):
-    command = [
-        program("docker-compose"),
-        "--env-file",
-        DEPLOY / ".env.example",
-        "-f",
-        DEPLOY / file,
-    ]
-    done = processes.run(
-        *command, "config", "--format", "json", env=os.environ | variables, check=check
-    )
-    return json.loads(done.stdout)["services"] if check else done
 
 
 @pytest.fixture(scope="module")
@@ -61,14 +37,22 @@ def ask(server, length, fields, **options):
 @pytest.mark.parametrize("file", ["compose.yaml", "compose.cpu.yaml"])
 def test_compose_accepts_each_variant_but_not_without_secrets(file):
     services = compose(file, SECRETS)
-    assert {p["host_ip"] for service in services.values() for p in service["ports"]} == {
-        "127.0.0.1"
-    }
+    ports = [port for service in services.values() for port in service.get("ports", [])]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
     assert ("deploy" in services["server"]) == ("cpu" not in file)
-    assert all(
-        re.search(r":v?\d+\.\d+\.\d+$", services[n]["image"]) for n in ("grafana", "prometheus")
-    )
+    images = [service["image"] for name, service in services.items() if name != "server"]
+    assert all(re.search(r":v?\d+\.\d+\.\d+$", image) for image in images)
     assert "set it in deploy/.env" in compose(file, {}, check=False).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "service"),
+    [("prometheus", "prometheus"), ("promtool", "prometheus"), ("caddy", "proxy")],
+)
+def test_the_tests_run_the_major_version_that_compose_starts(name, service):
+    done = processes.run(program(name), "--version")
+    major = re.search(r"(\d+)\.\d+\.\d+", done.stdout + done.stderr)[1]
+    assert major == image_version(service).partition(".")[0], "run `make tools`"
 
 
 def test_promtool_accepts_the_configuration_and_the_alerts_fire_as_meant():
@@ -77,11 +61,6 @@ def test_promtool_accepts_the_configuration_and_the_alerts_fire_as_meant():
         program("promtool"), "test", "rules", processes.ROOT / "tests/server/alerts.yml"
     )
     assert "SUCCESS" in done.stdout
-
-
-def test_the_committed_dashboards_are_what_their_source_builds():
-    for path, text in runpy.run_path(str(DEPLOY / "grafana/build.py"))["files"]().items():
-        assert path.read_text() == text, "run `make dashboards`"
 
 
 def test_counters_equal_the_sums_of_the_responses_blocks(server):
@@ -186,9 +165,7 @@ def test_every_query_of_every_panel_returns_data(server, tmp_path):
     port = processes.free_port()
     command = [program("prometheus"), f"--web.listen-address=127.0.0.1:{port}"]
     command += [f"--config.file={tmp_path}/prometheus.yml", f"--storage.tsdb.path={tmp_path}/db"]
-    boards = [
-        json.loads(path.read_text()) for path in (DEPLOY / "grafana/dashboards").glob("*.json")
-    ]
+    boards = dashboards()
     queries = [t["expr"] for board in boards for panel in board["panels"] for t in panel["targets"]]
     variables = (v["query"] for board in boards for v in board["templating"]["list"])
     queries += [re.fullmatch(r"label_values\((.*), \w+\)", query)[1] for query in variables]
