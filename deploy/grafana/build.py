@@ -1,7 +1,9 @@
 """Writes the dashboards' JSON. `make dashboards` runs it."""
 
+import json
 from pathlib import Path
 
+import yaml
 from grafana_foundation_sdk.builders import common, dashboard, prometheus, timeseries, xychart
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models.dashboard import (
@@ -13,6 +15,8 @@ from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 from grafana_foundation_sdk.models.xychart import SeriesMapping
 
 FOLDER = Path(__file__).parent / "dashboards"
+SERVICES = yaml.safe_load((Path(__file__).parents[1] / "services.yaml").read_text())["services"]
+GRAFANA, SCHEMA_VERSION = SERVICES["grafana"]["image"].rpartition(":")[2], 42
 SOURCE = DataSourceRef(type_val="prometheus", uid="prometheus")
 MODEL = 'model_name="$model"'
 ARM, ARM_LEGEND = "policy, capacity", "{{policy}}, C up to {{capacity}}"
@@ -26,18 +30,26 @@ def rate(metric: str, by: str = "", window: str = "$__rate_interval") -> str:
     return f"sum by ({by}) (rate({metric}{{{MODEL}}}[{window}]))"
 
 
+def nonzero(query: str) -> str:
+    """Counters start at 0 for every known label set, and few of those are ever used."""
+    return f"({query} > 0)"
+
+
 def quantile(share: float, metric: str, by: str = "le") -> str:
-    return f"histogram_quantile({share}, {rate(f'{metric}_bucket', by, '5m')})"
+    """The comparison drops the NaN of a histogram that saw nothing."""
+    return f"histogram_quantile({share}, {rate(f'{metric}_bucket', by, '5m')}) >= 0"
 
 
 def per_shadow_token(metric: str) -> str:
-    return f"{rate(metric, ARM, '10m')} / {rate('kvevict_shadow_tokens_total', ARM, '10m')}"
+    tokens = nonzero(rate("kvevict_shadow_tokens_total", ARM, "10m"))
+    return f"{rate(metric, ARM, '10m')} / {tokens}"
 
 
 def graph(title: str, about: str, unit: str, queries: dict[str, str]) -> timeseries.Panel:
     panel = timeseries.Panel().title(title).description(about).datasource(SOURCE)
     for name, (legend, query) in zip("ABCD", queries.items(), strict=False):
         panel.with_target(prometheus.Dataquery().ref_id(name).expr(query).legend_format(legend))
+    panel.legend(common.VizLegendOptions().show_legend(True))
     return panel.unit(unit).min(0).span(12).height(8)
 
 
@@ -108,7 +120,7 @@ def occupancy() -> dashboard.Dashboard:
             "Refused requests",
             "By the field at fault.",
             "reqps",
-            {"{{reason}}": f"{rate('kvevict_rejected_requests_total', 'reason')} > 0"},
+            {"{{reason}}": nonzero(rate("kvevict_rejected_requests_total", "reason"))},
         ),
     )
 
@@ -129,6 +141,7 @@ def trade_off() -> xychart.Panel:
     }.items():
         panel.with_transformation(DataTransformerConfig(id_val=step, options=options))
     panel.legend(common.VizLegendOptions().show_legend(True))
+    panel.point_size(xychart.XychartFieldConfigPointSize().fixed(10))
     return panel.mapping(SeriesMapping.AUTO).span(24).height(11)
 
 
@@ -149,7 +162,7 @@ def accuracy() -> dashboard.Dashboard:
             "By policy and capacity. The total includes requests that keep their full cache.",
             "short",
             {
-                ARM_LEGEND: rate("kvevict_generation_tokens_total", ARM),
+                ARM_LEGEND: nonzero(rate("kvevict_generation_tokens_total", ARM)),
                 "all": rate("vllm:generation_tokens_total"),
             },
         ),
@@ -170,16 +183,25 @@ def accuracy() -> dashboard.Dashboard:
             "Answers that shadow scoring skipped",
             "If many are skipped, live agreement speaks only for quiet times or short requests.",
             "ops",
-            {"{{reason}}": rate("kvevict_shadow_skipped_total", "reason")},
+            {"{{reason}}": nonzero(rate("kvevict_shadow_skipped_total", "reason"))},
         ),
     )
 
 
+def encode(board: dashboard.Dashboard) -> str:
+    """The JSON, with what the SDK's builders leave out or get wrong put right."""
+    model = json.loads(JSONEncoder().encode(board.build())) | {"schemaVersion": SCHEMA_VERSION}
+    for number, panel in enumerate(model["panels"], 1):
+        # Grafana migrates a panel that has no version as if it were old, which empties an xychart.
+        panel |= {"id": number, "pluginVersion": GRAFANA}
+    for variable in model["templating"]["list"]:
+        for key in ("auto", "auto_count", "auto_min"):  # only interval variables have these
+            del variable[key]
+    return json.dumps(model, sort_keys=True, indent=1) + "\n"
+
+
 def files() -> dict[Path, str]:
-    encode = JSONEncoder(sort_keys=True, indent=1).encode
-    return {
-        FOLDER / f"{b.__name__}.json": encode(b().build()) + "\n" for b in (occupancy, accuracy)
-    }
+    return {FOLDER / f"{b.__name__}.json": encode(b()) for b in (occupancy, accuracy)}
 
 
 if __name__ == "__main__":
