@@ -37,3 +37,15 @@ groups:
         annotations:
           summary: "Engine {{ $labels.engine }} keeps preempting requests and reading them again"
           action: Lower --max-num-seqs, or give requests that have none a capacity.
+
+      - alert: KvevictRequestsRefused
+        expr: |
+          60 * sum by (model_name, reason) (rate(kvevict_rejected_requests_total[5m])) > 1
+          unless sum by (model_name, reason) (rate(kvevict_rejected_requests_total[5m]))
+            <= on (model_name) group_left
+            0.05 * sum by (model_name) (rate(vllm:request_success_total[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests keep being refused for {{ $labels.reason }}"
+          action: The clients' 400s say why. Mend the request, or the server's defaults and limits.

@@ -12,7 +12,12 @@ tests:
       - {series: 'kvevict_shadow_agreed_tokens_total{policy="low",capacity="256"}', values: 0+50x400}
       - {series: 'kvevict_shadow_tokens_total{policy="rare",capacity="256"}', values: 0+2x400}
       - {series: 'kvevict_shadow_agreed_tokens_total{policy="rare",capacity="256"}', values: 0+0x400}
+      - {series: 'kvevict_shadow_tokens_total{policy="idle",capacity="256"}', values: 0+0x400}
+      - {series: 'kvevict_shadow_agreed_tokens_total{policy="idle",capacity="256"}', values: 0+0x400}
     promql_expr_test:
+      - expr: count by (policy) (kvevict:shadow_agreement:ratio30m{policy=~"idle|rare|steady"})
+        eval_time: 290m
+        exp_samples: [{labels: '{policy="steady"}', value: 1}]
       - expr: count by (policy) (ALERTS{alertname="KvevictAgreementFalling",alertstate="firing"})
         eval_time: 290m
         exp_samples: [{labels: '{policy="low"}', value: 1}]
@@ -46,7 +51,31 @@ tests:
       - {series: 'vllm:request_success_total{engine="1",finished_reason="stop"}', values: 0+6000x30}
       - {series: 'vllm:num_preemptions_total{engine="2"}', values: 0+1x30}
       - {series: 'vllm:request_success_total{engine="2",finished_reason="stop"}', values: 0+1x30}
+      - {series: 'vllm:num_preemptions_total{engine="3"}', values: 0+0x30}
+      - {series: 'vllm:request_success_total{engine="3",finished_reason="stop"}', values: 0+0x30}
     promql_expr_test:
       - expr: count by (engine) (ALERTS{alertname="KvevictPreemptionStorm",alertstate="firing"})
         eval_time: 20m
         exp_samples: [{labels: '{engine="0"}', value: 1}]
+
+  - interval: 1m
+    input_series:
+      - {series: 'kvevict_rejected_requests_total{model_name="all",reason="kv_capacity"}', values: 0+10x30}
+      - {series: 'kvevict_rejected_requests_total{model_name="all",reason="kv_policy"}', values: 0+0x30}
+      - {series: 'vllm:request_success_total{model_name="all"}', values: 0+0x30}
+      - {series: 'kvevict_rejected_requests_total{model_name="many",reason="kv_protect"}', values: 0+10x30}
+      - {series: 'vllm:request_success_total{model_name="many"}', values: 0+100x30}
+      - {series: 'kvevict_rejected_requests_total{model_name="few",reason="kv_capacity"}', values: 0+10x30}
+      - {series: 'vllm:request_success_total{model_name="few",engine="0"}', values: 0+150x30}
+      - {series: 'vllm:request_success_total{model_name="few",engine="1"}', values: 0+150x30}
+      - {series: 'kvevict_rejected_requests_total{model_name="burst",reason="kv_capacity"}', values: 0+0x15 500+0x14}
+      - {series: 'kvevict_rejected_requests_total{model_name="rare",reason="kv_capacity"}', values: 0+0.5x30}
+      - {series: 'vllm:request_success_total{model_name="rare"}', values: 0+0x30}
+      - {series: 'kvevict_rejected_requests_total{model_name="idle",reason="kv_capacity"}', values: 0+0x30}
+      - {series: 'vllm:request_success_total{model_name="idle"}', values: 0+0x30}
+    promql_expr_test:
+      - expr: count by (model_name, reason) (ALERTS{alertname="KvevictRequestsRefused",alertstate="firing"})
+        eval_time: 18m
+        exp_samples:
+          - {labels: '{model_name="all",reason="kv_capacity"}', value: 1}
+          - {labels: '{model_name="many",reason="kv_protect"}', value: 1}
