@@ -8,7 +8,7 @@ version_of = $(shell sed -n 's|^ *image: $(1):v\?||p' deploy/services.yaml)
 
 export VLLM_NO_USAGE_STATS ?= 1
 
-.PHONY: install serve test test-quick test-slow lint tools lock dashboards soak kvpress bench bench-gpu bench-peers
+.PHONY: install serve test test-quick test-slow test-py314 lint tools lock dashboards soak kvpress bench bench-gpu bench-peers
 
 install: .venv/installed
 
@@ -32,6 +32,17 @@ test-quick: install
 
 test-slow: install
 	$(BIN)/pytest -m slow $(ARGS)
+
+# Installed as in the Dockerfile: on the Python of vLLM's image, without the lock. Needs micromamba.
+PY314 ?= $(CURDIR)/.venv-py314
+
+test-py314: $(PY314)/installed
+	$(PY314)/bin/pytest -m 'not engine and not slow' $(ARGS)
+
+$(PY314)/installed: pyproject.toml
+	test -x $(@D)/bin/uv || $(CONDA) $(@D) python=3.14 uv
+	$(@D)/bin/uv pip install --quiet --system --python $(@D)/bin/python --editable '.[dev,eval]'
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .
