@@ -64,7 +64,8 @@ tools: .venv-tools/installed
 
 # Not setuptools: vLLM caps it from Python 3.12 on, below what Python 3.11 gets.
 lock:
-	$(BIN)/uv pip freeze --python $(BIN)/python --exclude-editable --exclude pip > requirements-lock.txt
+	$(BIN)/uv pip freeze --python $(BIN)/python --exclude-editable --exclude pip --exclude setuptools \
+		> requirements-lock.txt
 
 dashboards: install
 	$(BIN)/python deploy/grafana/build.py
