@@ -8,7 +8,7 @@ version_of = $(shell sed -n 's|^ *image: $(1):v\?||p' deploy/services.yaml)
 
 export VLLM_NO_USAGE_STATS ?= 1
 
-.PHONY: install serve test test-quick test-slow test-py314 lint tools lock dashboards soak kvpress bench bench-gpu bench-peers
+.PHONY: install serve test test-quick test-slow test-py314 lint tools lock dashboards soak kvpress bench bench-gpu bench-locating bench-peers
 
 install: .venv/installed
 
@@ -81,6 +81,9 @@ bench: install
 
 bench-gpu: install
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+bench-locating: install
+	$(BIN)/python -m benchmarks.locating
 
 bench-peers: .venv-kvpress/installed .venv-openvino/installed
 	$(BIN)/python -m benchmarks.speed workloads --peers

@@ -1,5 +1,6 @@
 """Programs written against commit 74360fb keep working, and get the same results."""
 
+import enum
 import importlib
 import json
 import operator
@@ -52,6 +53,8 @@ def import_everything():
             if "." not in name:
                 exec(f"from {path} import {name}", {})
             now = released.parameters(found := operator.attrgetter(name)(module))
+            if isinstance(found, enum.EnumType):  # its parameters are Python's, and change with it
+                then = None
             assert then is None or still_takes(now, then), (path, name, found, now, then)
             count += 1
     print(count, "checked")
