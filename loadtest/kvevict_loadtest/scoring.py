@@ -7,16 +7,24 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
+from kvevict_loadtest import numerals
+
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff\u0e00-\u0e7f"  # Japanese, Chinese and Thai
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
 _PIECE = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+|\S")
+_IGNORED = ("P", "Sc", "Sk")
 
 
-def _words(text: str) -> list[str]:
-    """Without case or punctuation. In scripts that have no spaces, each character is a word."""
-    folded = unicodedata.normalize("NFKC", text).casefold()
-    kept = (" " if unicodedata.category(char)[0] == "P" else char for char in folded)
-    return _WORD.findall("".join(kept))
+def words(text: str) -> list[str]:
+    """Without case, punctuation or currency signs, and with each number in one spelling.
+
+    In scripts that have no spaces, each character is a word.
+    """
+    found = []
+    for piece, is_number in numerals.split(text):
+        kept = (" " if unicodedata.category(char).startswith(_IGNORED) else char for char in piece)
+        found += [piece] if is_number else _WORD.findall("".join(kept))
+    return found or text.split()  # an answer may be nothing but a sign
 
 
 def _overlap(output: list[str], answer: list[str]) -> float:
@@ -26,17 +34,17 @@ def _overlap(output: list[str], answer: list[str]) -> float:
 
 
 def f1(answers: Sequence[str], output: str) -> float:
-    return max(_overlap(_words(output), _words(answer)) for answer in answers)
+    return max(_overlap(words(output), words(answer)) for answer in answers)
 
 
 def exact(answers: Sequence[str], output: str) -> float:
-    return float(_words(output) in map(_words, answers))
+    return float(words(output) in map(words, answers))
 
 
 def contains(answers: Sequence[str], output: str) -> float:
     """As whole words, so that 42 is not found in 142."""
-    said = f" {' '.join(_words(output))} "
-    return float(any(f" {' '.join(_words(answer)) or answer} " in said for answer in answers))
+    said = f" {' '.join(words(output))} "
+    return float(any(f" {' '.join(words(answer))} " in said for answer in answers))
 
 
 def paper_f1(answers: Sequence[str], output: str) -> float:
@@ -57,7 +65,9 @@ def any_found(answers: Sequence[str], output: str) -> float:
 
 
 def agreement(full: str, output: str) -> float:
-    """The share of two answers' words and signs that match, in order."""
+    """The share of two answers' words and signs that match, in order. Nothing agrees with none."""
+    if not full.strip():
+        return 0.0
     if full == output:
         return 1.0
     return difflib.SequenceMatcher(
