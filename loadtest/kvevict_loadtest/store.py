@@ -14,6 +14,13 @@ FORMAT_VERSION = 1
 RECORDS, SUMMARY = "records.jsonl", "summary.json"
 
 
+def _text(path: Path, raw: bytes) -> str:
+    try:
+        return decode(str(path), raw)
+    except UserError:  # whose advice is for users' own files
+        raise UserError(f"{path}: damaged, or not written by kvevict") from None
+
+
 def _load(where: str, text: str, needed: tuple[str, ...]) -> Json:
     try:
         found = json.loads(text)
@@ -33,7 +40,7 @@ def read_summary(folder: Path) -> Json:
     """A run's `settings`, `notes` and `rows`. Raises `UserError` if they cannot be read."""
     if not (path := folder / SUMMARY).is_file():
         raise UserError(f"{folder}: holds no {SUMMARY}. Give the --out folder of a run")
-    return _load(str(path), decode(str(path), path.read_bytes()), ("settings", "notes", "rows"))
+    return _load(str(path), _text(path, path.read_bytes()), ("settings", "notes", "rows"))
 
 
 def read_records(folder: Path) -> list[Json]:
@@ -41,7 +48,7 @@ def read_records(folder: Path) -> list[Json]:
     if not (path := folder / RECORDS).exists():
         return []
     raw = path.read_bytes()
-    lines, latest = decode(str(path), raw[: _whole_length(raw)]).split("\n"), {}
+    lines, latest = _text(path, raw[: _whole_length(raw)]).split("\n"), {}
     for number, line in enumerate(lines, 1):
         if line.strip():
             needed = ("settings", "item", "policy", "capacity", "protection", "error")

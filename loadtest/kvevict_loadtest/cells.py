@@ -1,0 +1,35 @@
+"""Lists and objects that a spreadsheet's cell holds as text."""
+
+import ast
+import json
+import re
+import warnings
+from typing import Any
+
+_STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", re.S)
+_NUMPY = re.compile(rf"\[(?:\s*(?:{_STRING.pattern}))++\s*\]", re.S)
+
+
+def structure(value: Any) -> Any:
+    """The list or object that a text spells as JSON, Python or NumPy do; else the value itself."""
+    if not isinstance(value, str) or not (text := value.strip()).startswith(("[", "{")):
+        return value
+    try:
+        try:
+            found = json.loads(text)
+        except ValueError:
+            if _NUMPY.fullmatch(text):  # it has no commas, so Python would join the strings
+                text = f"[{','.join(_STRING.findall(text))}]"
+            with warnings.catch_warnings(action="ignore"):
+                found = ast.literal_eval(text)
+        json.dumps(found, ensure_ascii=False).encode()  # only what a request can carry
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return value
+    return found if isinstance(found, list | dict) else value
+
+
+def is_filled(value: Any) -> bool:
+    """pandas writes an empty cell as NaN, which differs from itself."""
+    if isinstance(value, str):
+        return bool(value.strip())
+    return value not in (None, [], {}) and value == value
