@@ -3,10 +3,20 @@
 from typing import Any
 
 import httpx
+from httpx_retries import Retry, RetryTransport
 
+from kvevict_loadtest import replies
 from kvevict_loadtest.errors import UserError
 
 Json = dict[str, Any]
+RETRY = Retry(
+    total=6,
+    allowed_methods=("GET", "POST"),
+    status_forcelist=(429, 502, 503),
+    retry_on_exceptions=(),  # a server that is gone stops the run, which can be resumed
+    backoff_factor=0.25,
+    total_timeout=120,
+)
 
 
 class RequestFailed(UserError):
@@ -23,6 +33,17 @@ def _reason(response: httpx.Response) -> str:
     return f"HTTP {response.status_code}: {' '.join(str(text).split())[:400]}"
 
 
+class _Ordinary(httpx.BaseTransport):
+    """Sends as a plain client does. One that is given a transport ignores `HTTPS_PROXY`."""
+
+    def __init__(self) -> None:
+        limits = httpx.Limits(max_connections=None, keepalive_expiry=2)  # vLLM closes at 5 s
+        self._client = httpx.Client(limits=limits)
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        return self._client.send(request, stream=True)
+
+
 class Server:
     def __init__(
         self, url: str, api_key: str | None = None, model: str | None = None, timeout: float = 3600
@@ -34,7 +55,7 @@ class Server:
         self._http = httpx.Client(
             headers=self.headers,
             timeout=httpx.Timeout(timeout, connect=10),
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),  # vLLM closes at 5 s
+            transport=RetryTransport(_Ordinary(), RETRY),
         )
         try:
             served = {each["id"]: each for each in self.call("/v1/models", timeout=30)["data"]}
@@ -48,6 +69,7 @@ class Server:
         except RequestFailed:
             raise UserError(f"{self.url} has eviction off. Start it with `kvevict serve`") from None
         self.max_model_len: int = self.about["limits"]["max_model_len"]
+        self.max_capacity: int | None = self.about["limits"].get("max_capacity")
 
     def fetch(self, path: str, body: Json | None = None, **options: Any) -> httpx.Response:
         try:
@@ -89,13 +111,8 @@ class Server:
         return self.call("/detokenize", {"model": self.model, "tokens": tokens})["prompt"]
 
     def complete(self, body: Json) -> tuple[str, Json]:
-        """The greedy answer's text, and the whole response."""
+        """The greedy answer's text and tool calls without its reasoning, and the whole response."""
         route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         greedy = {"model": self.model, "temperature": 0, "repetition_penalty": 1.0}
         response = self.call(route, greedy | body)
-        choice = response["choices"][0]
-        if "message" not in choice:
-            return choice["text"], response
-        calls = (call["function"] for call in choice["message"].get("tool_calls") or ())
-        said = [choice["message"]["content"], *(f"{c['name']}({c['arguments']})" for c in calls)]
-        return "\n".join(filter(None, said)), response
+        return replies.of_choice(response["choices"][0]).answer, response

@@ -1,0 +1,80 @@
+"""What a model said, in a response or a log: its answer and tool calls, and its reasoning."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+_TAGS = {
+    "<think>": "</think>",
+    "<thinking>": "</thinking>",
+    "<seed:think>": "</seed:think>",
+    "[THINK]": "[/THINK]",
+}
+_THOUGHTS = ("thinking", "reasoning", "redacted_thinking")
+_CALLS = ("function", "function_call", "tool_use")
+
+
+class Reply(NamedTuple):
+    answer: str
+    reasoning: str = ""
+
+
+def of_text(text: str) -> Reply:
+    """A server with no reasoning parser leaves the reasoning in the text."""
+    for opening, closing in _TAGS.items():
+        thought, closed, answer = text.partition(closing)
+        opened = thought.lstrip().startswith(opening)
+        if opened or (closed and opening not in thought):  # the template may have opened it
+            return Reply(answer.lstrip(), thought.strip().removeprefix(opening).strip())
+    return Reply(text)
+
+
+def _call(call: dict[str, Any]) -> str:
+    call = call["function"] if isinstance(call.get("function"), dict) else call
+    arguments = call.get("arguments", call.get("input", {}))
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    return f"{call.get('name')}({arguments})"
+
+
+def text_of(content: Any) -> str:
+    """Of a message's content, which may be in parts. Parts that hold reasoning are left out."""
+    if isinstance(content, list):
+        return "\n".join(filter(None, map(text_of, content)))
+    if not isinstance(content, dict):
+        return "" if content is None else str(content)
+    if content.get("type") in _CALLS:
+        return _call(content)
+    if content.get("type") in _THOUGHTS:
+        return ""
+    return text_of(content.get("text") or content.get("content") or content.get("refusal"))
+
+
+def of_message(message: dict[str, Any]) -> Reply:
+    """Each tool call is a line of the answer, as `name(arguments)`."""
+    said, thought = of_text(text_of(message.get("content") or message.get("refusal")))
+    calls = message.get("tool_calls") or [message.get("function_call")]
+    lines = [said, *(_call(call) for call in calls if isinstance(call, dict))]
+    reasoning = message.get("reasoning") or message.get("reasoning_content") or thought
+    return Reply("\n".join(filter(None, lines)), text_of(reasoning))
+
+
+def of_choice(choice: dict[str, Any]) -> Reply:
+    if isinstance(choice.get("message"), dict):
+        return of_message(choice["message"])
+    return of_text(text_of(choice.get("text")))
+
+
+def with_sorted_calls(text: str) -> str:
+    """The order of a call's arguments means nothing."""
+    pieces, end = [], 0
+    for match in re.finditer(r"^[\w.-]+\((?=\{)", text, re.M):
+        if match.end() > end:
+            try:
+                arguments, after = json.JSONDecoder().raw_decode(text, match.end())
+            except (ValueError, RecursionError):
+                continue
+            ordered = json.dumps(arguments, ensure_ascii=False, sort_keys=True)
+            pieces += [text[end : match.end()], ordered]
+            end = after
+    return "".join([*pieces, text[end:]])
