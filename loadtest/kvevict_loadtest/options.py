@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from kvevict_loadtest import files
 from kvevict_loadtest.client import Server
 from kvevict_loadtest.errors import UserError
+from kvevict_loadtest.prompts import columns
 from vllm_kvevict.planning import values
 
 T = TypeVar("T")
@@ -58,6 +60,33 @@ def _fields(text: str) -> dict[str, Any]:
         if isinstance(fields := json.loads(text), dict):
             return fields
     raise ValueError("""must be a JSON object, such as '{"kv_window": 16}'""")
+
+
+def _encoding(text: str) -> str:
+    try:
+        "a".encode(text)
+    except (LookupError, UnicodeError):
+        raise ValueError("is not an encoding, such as utf-8, cp1252 or shift_jis") from None
+    return text
+
+
+def add_encoding(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--encoding",
+        type=_checked(_encoding),
+        default=files.ENCODING,
+        metavar="NAME",
+        help="of files with no byte-order mark, such as cp1252; default: %(default)s",
+    )
+
+
+def add_columns(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--columns",
+        type=_checked(columns.parse),
+        metavar="question=NAME,context=NAME,answer=NAME",
+        help=f"the file's own names for any of {', '.join(columns.USUAL)}",
+    )
 
 
 def add_server(parser: argparse.ArgumentParser, out: str) -> None:
