@@ -34,11 +34,18 @@ class Arm:
 FULL = Arm()
 
 
+def request_fields(server: Server, arm: Arm, extra: Json | None = None) -> Json:
+    """Where `--kv-max-capacity` forbids the full cache, that capacity stands in for it."""
+    if arm == FULL and server.max_capacity:
+        return {"kv_capacity": server.max_capacity}
+    return arm.fields(extra)
+
+
 def try_out(server: Server, arm: Arm, extra: Json | None = None) -> Arm:
     """Fail now if the server would refuse the arm. Returns it with its policy's own spelling."""
     try:
         _, response = server.complete(
-            {"prompt": "a", "max_tokens": 1, "vllm_xargs": arm.fields(extra)}
+            {"prompt": "a", "max_tokens": 1, "vllm_xargs": request_fields(server, arm, extra)}
         )
     except RequestFailed as error:
         raise UserError(f"the server refuses the arm '{arm}': {error}") from None
@@ -54,7 +61,12 @@ def sweep(
     protections: Sequence[float],
     extra: Json | None = None,
 ) -> list[Arm]:
-    """Every combination, after the full cache."""
+    """Every combination, after the full cache. Capacities over the server's limit are left out."""
     evicting = [name for name in policies if name.lower() != FULL.policy]
+    if (limit := server.max_capacity) and evicting:
+        capacities = [capacity for capacity in capacities if capacity <= limit]
+        if not capacities:
+            problem = f"the server keeps at most {limit} entries (--kv-max-capacity)"
+            raise UserError(f"{problem}. Give smaller --capacities")
     arms = [FULL, *itertools.starmap(Arm, itertools.product(evicting, capacities, protections))]
     return list(dict.fromkeys(try_out(server, arm, extra) for arm in arms))

@@ -10,6 +10,7 @@ from kvevict_loadtest.names import PUBLISHED
 
 
 def common_settings(suite: str, server: Server, args: argparse.Namespace, arms: list[Arm]) -> Json:
+    capped = {"baseline_capacity": server.max_capacity} if server.max_capacity else {}
     return {
         "suite": suite,
         "model": server.model,
@@ -17,6 +18,7 @@ def common_settings(suite: str, server: Server, args: argparse.Namespace, arms: 
         "server_defaults": server.about["defaults"],
         "arms": list(map(asdict, arms)),
         "fields": args.fields,
+        **capped,
     }
 
 
@@ -26,6 +28,10 @@ def publish(server: Server, run: Json) -> None:
     rows = [row | {"task": whole} for row in summary.overall(run["rows"])]
     if whole in ("longbench", "ruler"):  # a task's longest length comes last, and so is shown
         rows += [row for row in run["rows"] if row["task"]]
+    if limit := run["settings"].get("baseline_capacity"):  # which is not the full cache
+        defaults = run["settings"]["server_defaults"]
+        real = asdict(Arm(defaults["kv_policy"], limit, defaults["kv_protect"]))
+        rows = [row | real if row["capacity"] is None else row for row in rows]
     kept = ("task", "policy", "capacity", "protection", "score", "tokens_per_second")
     server.call("/v1/kvevict/results", {"results": [{k: row[k] for k in kept} for row in rows]})
 

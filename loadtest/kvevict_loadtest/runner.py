@@ -9,7 +9,8 @@ from dataclasses import asdict, dataclass
 
 from tqdm import tqdm
 
-from kvevict_loadtest.arms import Arm
+from kvevict_loadtest import replies
+from kvevict_loadtest.arms import Arm, request_fields
 from kvevict_loadtest.client import Json, RequestFailed, Server
 from kvevict_loadtest.items import Item
 from kvevict_loadtest.store import Store, read_records
@@ -78,7 +79,8 @@ class Runner:
     def _ask(self, arm: Arm, item: Item, salt: str) -> Json:
         record = {"item": item.id, **asdict(arm), "error": None}
         record |= {key: getattr(item, key) for key in ("task", "length", "depth", "cut", "answers")}
-        body = item.body | {"vllm_xargs": arm.fields(self.fields), "cache_salt": salt}
+        fields = request_fields(self.server, arm, self.fields)
+        body = item.body | {"vllm_xargs": fields, "cache_salt": salt}
         try:
             output, response = self.server.complete(body)
         except RequestFailed as error:
@@ -87,12 +89,16 @@ class Runner:
         if (reason := response["choices"][0]["finish_reason"]) in ("abort", "error"):
             return record | {"error": f"the server ended the request early ({reason})"}
         held = usage["total_tokens"] - 1
+        if reasoning := replies.of_choice(response["choices"][0]).reasoning:
+            record["reasoning"] = reasoning
         return record | {
             "output": output,
+            "finish_reason": reason,
             "score": item.score(output) if item.score else None,
             "prompt_tokens": usage["prompt_tokens"],
             "output_tokens": usage["completion_tokens"],
             "kept_tokens": block.get("kept_tokens", held),
+            "evicted_tokens": block.get("evicted_tokens", 0),
             "peak_tokens": block.get("peak_tokens", held),
             "protected_tokens": block.get("protected_tokens", 0),
         }
