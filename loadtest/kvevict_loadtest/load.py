@@ -12,13 +12,14 @@ import os
 import uuid
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 
 import msgspec
 import numpy as np
 
-from kvevict_loadtest import options, results, scenario, scoring
-from kvevict_loadtest.arms import FULL, Arm, sweep
+from kvevict_loadtest import baseline, files, options, results, scenario, scoring
+from kvevict_loadtest.arms import FULL, Arm, request_fields, sweep
 from kvevict_loadtest.client import Json, RequestFailed, Server
 from kvevict_loadtest.errors import UserError
 from kvevict_loadtest.names import SCENARIOS
@@ -29,12 +30,22 @@ from kvevict_loadtest.workload import Prompt, Workload
 PERCENTILES = (50, 90, 99)
 
 
-def _fields(arm: Arm, prompt: Prompt, extra: Json) -> Json:
+def _fields(server: Server, arm: Arm, prompt: Prompt, extra: Json) -> Json:
     if not (arm.capacity and prompt.group.evict):
-        return FULL.fields()
-    return replace(arm, capacity=math.ceil(arm.capacity * prompt.group.capacity_scale)).fields(
-        extra
-    )
+        return request_fields(server, FULL)
+    capacity = math.ceil(arm.capacity * prompt.group.capacity_scale)
+    return replace(arm, capacity=min(capacity, server.max_capacity or capacity)).fields(extra)
+
+
+@contextlib.contextmanager
+def _without_openai_key() -> Iterator[None]:
+    """vLLM's load generator would send it to whichever server is under test."""
+    key = os.environ.pop("OPENAI_API_KEY", None)
+    try:
+        yield
+    finally:
+        if key is not None:
+            os.environ["OPENAI_API_KEY"] = key
 
 
 def _send(
@@ -77,7 +88,8 @@ def _send(
         extra_body={"temperature": 0},
         ready_check_timeout_sec=0,
     )
-    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+    quiet = contextlib.redirect_stdout(io.StringIO())
+    with quiet, warnings.catch_warnings(action="ignore"), _without_openai_key():
         return asyncio.run(run)
 
 
@@ -86,7 +98,8 @@ def _turns(
 ) -> tuple[list[Prompt], list[Json], Json]:
     workload, salt = Workload(server, test, args.chat), uuid.uuid4().hex
     prompts, turns = workload.prompts, list[Json]()
-    bodies = [{"vllm_xargs": _fields(arm, p, args.fields), "cache_salt": salt} for p in prompts]
+    fields = (_fields(server, arm, prompt, args.fields) for prompt in prompts)
+    bodies = [{"vllm_xargs": each, "cache_salt": salt} for each in fields]
     with Watcher(server) as watcher:
         for _ in range(test.turns):
             for prompt, answer in zip(
@@ -145,6 +158,7 @@ def run(server: Server, test: scenario.Scenario, args: argparse.Namespace) -> Js
     settings = results.common_settings("loadtest", server, args, arms)
     settings |= {"scenario": msgspec.to_builtins(test), "pool_tokens": pool}
     notes = [f"The pool holds {pool} tokens. Latency percentiles are over requests."]
+    notes += baseline.notes([], settings, {})
     if sum(g.requests * (g.prompt_tokens + g.output_tokens) for g in test.group) <= pool:
         notes.append("The whole workload fits it, so eviction gains only from shorter attention.")
     with Store(args.out, settings) as store:
@@ -166,6 +180,7 @@ def parser() -> argparse.ArgumentParser:
     add("--scenario", required=True, metavar="NAME", help=f"a TOML file, or one of {known}")
     add("--show", action="store_true", help="print the scenario's file, to copy and edit")
     add("--no-chat", dest="chat", action="store_false", help="for a model with no chat template")
+    options.add_encoding(parser)
     options.add_sweep(parser, None, None)
     options.add_server(parser, "SCENARIO")
     return parser
@@ -174,10 +189,11 @@ def parser() -> argparse.ArgumentParser:
 def main(argv: list[str]) -> None:
     args = parser().parse_args(argv)
     with options.plain_errors():
-        test = scenario.read(args.scenario)
-        if args.show:
-            print(scenario.locate(args.scenario).read_text(), end="")
-            return
+        with files.reading_as(args.encoding):
+            test = scenario.read(args.scenario)
+            if args.show:
+                print(files.read_text(scenario.locate(args.scenario)), end="")
+                return
         if args.out.name == "SCENARIO":
             args.out = args.out.with_name(scenario.locate(args.scenario).stem)
         server = options.connect(args)
