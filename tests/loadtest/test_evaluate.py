@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -34,7 +35,8 @@ def out(tmp_path):
 @pytest.fixture
 def custom(tmp_path, connection):
     rows = [{"prompt": f"Document {i}. " + f"Some {i} words. " * 12} for i in range(8)]
-    return ["--data", write(tmp_path / "data.jsonl", rows), "--max-tokens", "24", *connection]
+    length = ["--max-tokens", "24", "--count-cut-off"]  # a random model never ends an answer
+    return ["--data", write(tmp_path / "data.jsonl", rows), *length, *connection]
 
 
 def summary(out):
@@ -205,12 +207,24 @@ def test_all_ruler_tasks_hold_their_answers_at_the_length_and_depth_asked_for(
     assert lines(out / "records.jsonl") == records
 
 
-def test_tune_prints_flags_that_serve_accepts_and_says_that_8_items_are_few(custom, out, capsys):
-    tune.main([*custom, "--capacities", "32,512,1k", "--policies", "snapkv"])
-    assert "too small to tell" in capsys.readouterr().out
-    command = summary(out)["tuned"]["command"].split()
-    wanted = {"policy": "snapkv", "capacity": "512", "protect": "0.1"}
+def test_tune_prints_flags_that_serve_accepts(custom, out, capsys):
+    tune.main([*custom, "--capacities", "192,1k", "--policies", "snapkv", "--target", "1%"])
+    assert "and evicted in 4" in capsys.readouterr().out
+    command = shlex.split(summary(out)["tuned"]["command"])
+    wanted = {"policy": "snapkv", "capacity": "192", "protect": "0.1"}
     assert parse("serve", command[2:]).additional_config == {"kvevict": wanted}
+
+
+def test_tune_recommends_no_capacity_that_evicted_nothing(custom, out, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        tune.main([*custom, "--capacities", "32,512,1k", "--policies", "snapkv"])
+    assert "at C=512 nothing was evicted" in capsys.readouterr().out
+
+
+def test_a_folder_of_format_1_has_the_settings_that_its_command_gives_now(custom, out):
+    evaluate.main(["custom", *custom, "--policies", "none", "--limit", "1"])
+    old = json.loads((processes.ROOT / "tests/format-1/custom/summary.json").read_text())
+    assert summary(out)["settings"].keys() == old["settings"].keys()
 
 
 SCENARIO = """

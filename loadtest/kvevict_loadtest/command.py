@@ -1,0 +1,60 @@
+"""The flags that make a server's default what an arm's requests were measured with."""
+
+import json
+import re
+from typing import Any
+
+from kvevict_loadtest.arms import Arm
+from kvevict_loadtest.client import Json
+
+PER_PROMPT = ("kv_protect_text", "kv_protect_spans", "kv_transfer_params", "kv_cache_report_mode")
+"""Request fields that no server flag sets."""
+_REPLACED = {
+    "kv_capacity": ("kv_retention",),
+    "kv_protect": ("kv_protect_prefix", "kv_protect_suffix"),
+}
+"""The server's defaults that a request sets aside by naming a field."""
+
+
+def _has_flag(name: str) -> bool:
+    return name.startswith("kv_") and name not in PER_PROMPT
+
+
+def per_request(extra: Json) -> Json:
+    """What each request has to go on sending."""
+    return {k: v for k, v in extra.items() if v is not None and not _has_flag(k)}
+
+
+def _in_force(about: Json, arm: Arm, extra: Json) -> Json:
+    asked = {k: v for k, v in arm.fields(extra).items() if v is not None and _has_flag(k)}
+    replaced = {name for field in asked for name in _REPLACED.get(field, ())}
+    defaults = {k: v for k, v in about["defaults"].items() if v is not None and k not in replaced}
+    fields = defaults | asked
+    if fields.get("kv_prefill") == "auto":  # as with no flag
+        del fields["kv_prefill"]
+    if fields.get("kv_window") and about["limits"]["max_window"]:
+        fields["kv_max_window"] = about["limits"]["max_window"]
+    if limit := about["limits"].get("max_capacity"):
+        fields["kv_max_capacity"] = limit
+    return fields
+
+
+def _word(name: str, value: Any) -> str | None:
+    """`None` for a value that a flag would not carry unchanged."""
+    if name == "kv_protect_roles" and isinstance(value, list):
+        value = ",".join(value)
+    plain = not isinstance(value, list | dict) and re.fullmatch(r"\w[\w.,%+-]*", str(value))
+    return str(value) if plain else None
+
+
+def serve(about: Json, arm: Arm, extra: Json) -> list[str]:
+    """`about` is the measured server's `/v1/kvevict`, whose defaults applied too."""
+    words, config = ["kvevict", "serve", about["model"], "--dtype", about["dtype"]], {}
+    for name, value in _in_force(about, arm, extra).items():
+        if (word := _word(name, value)) is None:
+            config[name.removeprefix("kv_")] = value
+        else:
+            words += [f"--{name.replace('_', '-')}", word]
+    if any(p["name"] == arm.policy and "--kv-uneven" in p["cost"] for p in about["policies"]):
+        words.append("--kv-uneven")
+    return words + (["--additional-config", json.dumps({"kvevict": config})] if config else [])
