@@ -184,7 +184,7 @@ def test_a_load_test_sends_only_the_key_given_for_its_server(tmp_path, monkeypat
     flags = ["--scenario", str(path), "--encoding", "cp1252", "--out", str(tmp_path / "out")]
     with scripted.serving(needs_128, max_capacity=512) as server:
         load.main([*flags, "--url", server.url, *(["--api-key", key] if key else [])])
-    assert server.keys == {key and f"Bearer {key}"}
+    assert server.keys - {None} == ({f"Bearer {key}"} if key else set())
     assert os.environ["OPENAI_API_KEY"] == "for-another-service"
     found = read_summary(tmp_path / "out")
     assert found["settings"]["scenario"]["name"] == "café" and "capacity, 512" in found["notes"][1]

@@ -208,10 +208,10 @@ def test_all_ruler_tasks_hold_their_answers_at_the_length_and_depth_asked_for(
 
 
 def test_tune_prints_flags_that_serve_accepts(custom, out, capsys):
-    tune.main([*custom, "--capacities", "192,1k", "--policies", "snapkv", "--target", "1%"])
+    tune.main([*custom, "--capacities", "128,1k", "--policies", "snapkv", "--target", "1%"])
     assert "and evicted in 4" in capsys.readouterr().out
     command = shlex.split(summary(out)["tuned"]["command"])
-    wanted = {"policy": "snapkv", "capacity": "192", "protect": "0.1"}
+    wanted = {"policy": "snapkv", "capacity": "128", "protect": "0.1"}
     assert parse("serve", command[2:]).additional_config == {"kvevict": wanted}
 
 
