@@ -20,7 +20,7 @@ def words(text: str) -> list[str]:
 
     In scripts that have no spaces, each character is a word.
     """
-    found = []
+    found: list[str] = []
     for piece, is_number in numerals.split(text):
         kept = (" " if unicodedata.category(char).startswith(_IGNORED) else char for char in piece)
         found += [piece] if is_number else _WORD.findall("".join(kept))

@@ -40,7 +40,7 @@ def score(
 ) -> float:
     """Of the output's marked answer, or else the better of the whole and what it calls so."""
     stated = _STATED.search(output.strip())
-    said = [final] if (final := marked(output)) else [output, *(stated.groups() if stated else ())]
+    said = [mark] if (mark := marked(output)) else [output, *(stated.groups() if stated else ())]
     wanted = list(map(replies.with_sorted_calls, answers))
     return max(metric(wanted, replies.with_sorted_calls(each)) for each in said)
 

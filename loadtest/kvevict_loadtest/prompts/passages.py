@@ -7,8 +7,10 @@ from kvevict_loadtest.cells import is_filled, structure
 from kvevict_loadtest.header import key
 from kvevict_loadtest.prompts.columns import Fields
 
-_BODIES = ("text", "content", "pagecontent", "paragraphtext", "passagetext", "passage", "chunk")
-_BODIES += ("body", "contents", "snippet", "sentences", "document")
+_BODIES = (
+    *("text", "content", "pagecontent", "paragraphtext", "passagetext", "passage", "chunk"),
+    *("body", "contents", "snippet", "sentences", "document"),
+)
 _ALWAYS_TEXT = ("context", "document", "passage", "article")
 
 
