@@ -87,3 +87,14 @@ def rows_without(
     if settings.get("metric") == "agreement":
         taken += ["score", "share", "share_interval", "difference_interval", "items"]
     return [row | {name: usable[place(row)][name] for name in taken} for row in rows]
+
+
+def describe(
+    records: Sequence[Json], settings: Json, known: list[str], count_cut_off: bool
+) -> Json:
+    """`summary.describe`, without the items that nothing can agree with, which a note counts."""
+    left_out = unusable(records, settings, count_cut_off)
+    run = summary.describe(records, settings, [*known, *notes(records, settings, left_out)])
+    if left_out:
+        run["rows"] = rows_without(left_out, run["rows"], records, settings)
+    return run | {"count_cut_off": count_cut_off, "left_out": sorted(left_out)}

@@ -34,8 +34,9 @@ def _in_force(about: Json, arm: Arm, extra: Json) -> Json:
         del fields["kv_prefill"]
     if fields.get("kv_window") and about["limits"]["max_window"]:
         fields["kv_max_window"] = about["limits"]["max_window"]
-    if limit := about["limits"].get("max_capacity"):
-        fields["kv_max_capacity"] = limit
+    for name in ("max_capacity", "min_interval", "min_chunk"):
+        if limit := about["limits"].get(name):
+            fields[f"kv_{name}"] = limit
     return fields
 
 

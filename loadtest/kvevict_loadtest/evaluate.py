@@ -6,7 +6,7 @@ import json
 import sys
 from collections.abc import Iterator
 
-from kvevict_loadtest import baseline, files, options, results, summary
+from kvevict_loadtest import baseline, files, options, results
 from kvevict_loadtest.arms import Arm, sweep
 from kvevict_loadtest.client import Json, Server
 from kvevict_loadtest.errors import UserError
@@ -34,13 +34,8 @@ def _dump_prompts(server: Server, suite: Suite, args: argparse.Namespace) -> Non
 
 def describe(store: Store, notes: list[str], args: argparse.Namespace) -> Json:
     """The fields of the run's summary, from the answers that it has by now."""
-    records, settings = read_records(store.folder), store.settings
-    unusable = baseline.unusable(records, settings, getattr(args, "count_cut_off", False))
-    notes = [*notes, *baseline.notes(records, settings, unusable)]
-    run = summary.describe(records, settings, notes)
-    if unusable:
-        run["rows"] = baseline.rows_without(unusable, run["rows"], records, settings)
-    return run
+    count_cut_off = getattr(args, "count_cut_off", False)
+    return baseline.describe(read_records(store.folder), store.settings, notes, count_cut_off)
 
 
 @contextlib.contextmanager

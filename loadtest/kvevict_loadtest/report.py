@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jinja2
 
-from kvevict_loadtest import charts, options, store, summary, tables
+from kvevict_loadtest import baseline, charts, options, store, summary, tables
 from kvevict_loadtest.arms import FULL, Arm
 from kvevict_loadtest.client import Json
 
@@ -54,7 +54,10 @@ def _section(folder: Path, run: Json) -> Json:
             pictures += _picture("Agreement with the full cache against capacity", chart)
         chart = charts.depth_by_length(records, [Arm.of(row) for row in rows])
         pictures += _picture("Score by the needle's depth and the context's length", chart)
-    evicted = [r for r in records if "agreement" in r and Arm.of(r) != FULL]
+    left_out = set(run.get("left_out", ()))
+    evicted = [
+        r for r in records if "agreement" in r and Arm.of(r) != FULL and r["item"] not in left_out
+    ]
     evicted.sort(key=lambda r: (r["score"] - full[r["item"]]["score"], r["agreement"]))
     worst: dict[str, Json] = {}
     for record in evicted:
@@ -76,7 +79,8 @@ def _current(folder: Path) -> Json:
     """A run's summary, brought up to date if the run was killed before it could write it."""
     run, records = store.read_summary(folder), store.read_records(folder)
     if records and run.get("records") != len(records):
-        run |= summary.describe(records, run["settings"], [*run["notes"], "The run was cut short."])
+        notes = [*run["notes"], "The run was cut short."]
+        run |= baseline.describe(records, run["settings"], notes, run.get("count_cut_off", False))
     return run
 
 

@@ -66,6 +66,15 @@ def test_an_evaluation_with_nothing_to_compare_fails(run, monkeypatch):
     assert status == 1 and [(r["score"], r["items"]) for r in found["rows"]] == [(None, 0)] * 2
 
 
+def test_a_report_on_a_killed_run_leaves_out_the_same_items(run, tmp_path):
+    _, found = run(evaluate.main, lambda *_: dict(CUT_OFF), "--capacities", "64")
+    stale = found | {"rows": [], "notes": [], "records": 0, "left_out": []}
+    (tmp_path / "out/summary.json").write_text(json.dumps(stale))
+    rebuilt = results.report._current(tmp_path / "out")
+    assert [row["agreement"] for row in rebuilt["rows"]] == [None, None]
+    assert len(rebuilt["left_out"]) == 8
+
+
 def test_the_first_releases_records_tell_what_was_cut_off_and_evicted():
     records = read_records(processes.ROOT / "tests/format-1/custom")
     assert baseline.unusable(records, records[0]["settings"], False) == {"2": "cut off"}

@@ -198,7 +198,7 @@ def test_all_ruler_tasks_hold_their_answers_at_the_length_and_depth_asked_for(
         if record["depth"]:
             assert 0.62 < prompt.index(record["answers"][0]) / len(prompt) < 0.8, record["task"]
         if record["task"] in ("cwe", "fwe"):
-            words = prompt.rpartition("\n\n")[2].replace("\n", " ").split()
+            words = prompt.rpartition("Below is")[2].replace("\n", " ").split()
             rest = {w for w in words if w.isalpha() and len(w) == 6} - {*record["answers"]}
             assert min(map(words.count, record["answers"])) > max(map(words.count, rest))
     notes = " ".join(summary(out)["notes"])

@@ -179,7 +179,9 @@ def test_every_query_of_every_panel_returns_data(server, tmp_path):
         "--out",
         str(tmp_path / "o"),
     ]
-    evaluate.main(["custom", "--data", str(tmp_path / "data.json"), "--publish", *options])
+    evaluate.main(
+        ["custom", "--data", str(tmp_path / "data.json"), "--publish", "--count-cut-off", *options]
+    )
 
     with (
         processes.listening(command, port, "/-/ready") as prometheus,

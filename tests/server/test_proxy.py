@@ -87,5 +87,5 @@ def test_clients_work_through_the_proxy(client, proxy, tmp_path):
     before = metric(client, "vllm:request_success_total")
     options = ["--url", str(proxy.base_url), "--api-key", processes.KEY]
     options += ["--data", str(tmp_path / "data.json"), "--out", str(tmp_path / "out")]
-    evaluate.main(["custom", *options])
+    evaluate.main(["custom", "--count-cut-off", *options])
     assert metric(proxy, "vllm:request_success_total") > before

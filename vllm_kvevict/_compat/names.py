@@ -29,6 +29,7 @@ LEFT = {
     "kvevict_server.middleware": (
         "Any Callable Message OpenAIServingResponses around check_early functools read_body"
     ),
+    "kvevict_loadtest.evaluate": "summary",
 }
 """By the module's released path."""
 
@@ -65,6 +66,7 @@ HOMES = {
     "collections.abc": "Callable Sequence",
     "dataclasses": "dataclass field replace",
     "functools:": "functools",
+    "kvevict_loadtest.summary:": "summary",
     "numpy:": "np",
     "re:": "re",
     "secrets:": "secrets",
