@@ -42,7 +42,7 @@ def test_compose_publishes_the_proxy_and_not_the_server(file):
     config = json.loads(adapted.stdout)
     (site,) = config["apps"]["http"]["servers"].values()
     assert site["listen"] == ["0.0.0.0:8000"] and '"dial":"server:8000"' in adapted.stdout
-    assert config["admin"]["disabled"]
+    assert config["admin"]["disabled"] and site["enable_full_duplex"]
 
 
 def test_the_model_answers_without_a_key_but_not_through_the_proxy(client, proxy):
