@@ -54,7 +54,7 @@ def _section(folder: Path, run: Json) -> Json:
             pictures += _picture("Agreement with the full cache against capacity", chart)
         chart = charts.depth_by_length(records, [Arm.of(row) for row in rows])
         pictures += _picture("Score by the needle's depth and the context's length", chart)
-    left_out = set(run.get("left_out", ()))
+    left_out = set(run.get("left_out", ()) if run["settings"].get("metric") == "agreement" else ())
     evicted = [
         r for r in records if "agreement" in r and Arm.of(r) != FULL and r["item"] not in left_out
     ]
