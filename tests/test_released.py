@@ -5,6 +5,7 @@ import importlib
 import json
 import operator
 import warnings
+from unittest import mock
 
 import pytest
 
@@ -69,8 +70,13 @@ def test_an_old_path_gives_the_real_thing_and_warns_unless_it_is_public(monkeypa
 
     with pytest.warns(DeprecationWarning, match="vllm_kvevict.compaction.Job is internal"):
         assert compaction.Job is PagedTask
-    monkeypatch.setattr(old, "SPLIT", 7)
-    assert triton_paged.SPLIT == 7 and not hasattr(old, "never_there")
+    before = triton_paged.SPLIT
+    for patched in (mock.patch.object(old, "SPLIT", 7), monkeypatch.context()):
+        with patched as patch:
+            if patch != 7:
+                patch.setattr(old, "SPLIT", 7)
+            assert triton_paged.SPLIT == 7 and not hasattr(old, "never_there")
+        assert before == triton_paged.SPLIT
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert settings.read_request is offline.read_request

@@ -96,6 +96,11 @@ class _Moved(ModuleType):
     def _new(self) -> ModuleType:
         return importlib.import_module(MOVED[self.__name__])
 
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        """Patching tools look here to see whether to restore a name, or to delete it."""
+        return vars(self._new())
+
     def __getattr__(self, name: str) -> object:
         if name == "__all__":
             return [each for each in dir(self) if not each.startswith("_")]
