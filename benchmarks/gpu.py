@@ -24,6 +24,8 @@ MODELS = {
     "rehearsal": (2, 128, 256, 4, 2, 32, 512),
 }
 CAPACITY, LONG_PROMPT, OUTPUT, BATCH = 1024, 32768, 2048, 128
+ROUNDS = 4
+"""Of a short load the fastest counts, so the first may warm up."""
 REHEARSAL = 16
 """A rehearsal divides every length and the batch by this."""
 
@@ -78,9 +80,11 @@ def measure(flags: list[str], scale: int, stock_pool: int | None) -> dict[str, A
     batch = max(min(BATCH // scale, pool // (2 * capacity)), 1)
     plain = Load(batch, mean - steps // 2, steps)
     prompt, output = LONG_PROMPT // scale, OUTPUT // scale
-    engine.rate(Load(batch, 2 * capacity, steps // 4, ours))  # warms up
-    rates = {"plain": engine.rate(plain)}
-    rates["evicting"] = engine.rate(Load(batch, capacity, steps, ours)) if ours else rates["plain"]
+    rates = {"plain": max(engine.rate(plain) for _ in range(ROUNDS))}
+    rates["evicting"] = rates["plain"]
+    if ours:
+        evicting = Load(batch, capacity, steps, ours)
+        rates["evicting"] = max(engine.rate(evicting) for _ in range(ROUNDS))
     long = Load(max(3 * pool // (prompt + output), 3), prompt, output, ours)
     rates["long"] = engine.rate(long)
     engine.llm.llm_engine.engine_core.shutdown()
