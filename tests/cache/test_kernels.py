@@ -10,7 +10,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from tests.support import processes
-from vllm_kvevict.cache import triton_paged, triton_uneven
+from vllm_kvevict.cache import selfcheck, triton_paged, triton_uneven
+from vllm_kvevict.cache.paged import PagedCache
 
 CACHE = triton_paged.TritonCache([torch.empty(2, 8, 16, 256, dtype=torch.bfloat16)])
 UNEVEN = {"UNIT": 256, "PAGE": 16, "HEADS": 8, "GROUP": 4, "SIZE": 128}
@@ -44,3 +45,16 @@ def test_they_compile_for_real_gpus(kernel, capability):
     options = {"num_stages": 1} if "PRECISION" in constants else {}
     compiled = triton.compile(source, target, options)
     assert compiled.asm["cubin"] and compiled.metadata.shared <= SMALLEST_SHARED_MEMORY
+
+
+def test_the_self_check_compiles_for_the_real_pools_unit():
+    """Layers that are padded apart, as in an extensible pool, have a unit below their width."""
+    flat, units = torch.zeros(2 * 4096), []
+    layers = [flat[start : start + 16 * 160].view(1, 1, 16, 160) for start in (0, 4096)]
+
+    class Spy(PagedCache):
+        def attention_sum(self, *args):
+            units.append(self.unit)
+            return super().attention_sum(*args)
+
+    assert selfcheck.disagreement(Spy, PagedCache(layers), 2) == 0 and units == [32]

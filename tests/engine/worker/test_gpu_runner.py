@@ -19,6 +19,7 @@ slow = pytest.mark.slow
         "composite",
         "triton",
         pytest.param("flashinfer", marks=slow),
+        pytest.param("byte-budget", marks=slow),
         pytest.param("fixed-pool", marks=slow),
     ],
 )

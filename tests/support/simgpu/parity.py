@@ -26,6 +26,7 @@ SCENARIOS = {
     },
     # Pages hold 64 tokens, so each block is two.
     "flashinfer": {"attention_backend": "FLASHINFER", "block_size": 128, "names": FEW},
+    "byte-budget": {"kv_cache_memory_bytes": 96 << 20, "names": ["snapkv", "restkv"]},
     "fixed-pool": {"num_gpu_blocks_override": 129, "graphs": "FULL", "names": FEW},
 }
 
@@ -65,6 +66,15 @@ def check_reserve(llm):
     assert device.torch_limit - WEIGHTS == device.free - sizing.KV_CACHE_NON_TORCH_RESERVE_BYTES
 
 
+def check_new_weights(evictor):
+    before = evictor.output_metric.clone()
+    for name, weight in evictor.runner.get_model().named_parameters():
+        if "o_proj" in name:
+            weight.data *= 2
+    evictor.runner.on_target_weights_replaced()
+    assert evictor.output_metric.allclose(4 * before)
+
+
 def run(folder, architecture="qwen2", names=None, compiled=False, graphs=None, **options):
     # Piecewise graphs without a compiler, as vLLM makes them for Qwen3.5, start much sooner.
     os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "0" if compiled else "1"
@@ -100,7 +110,15 @@ def run(folder, architecture="qwen2", names=None, compiled=False, graphs=None, *
         assert config.scheduler_config.async_scheduling
         assert results[-1].num_cached_tokens or "block_size" in options
         assert Graph.replays and steps["FULL", True], steps
-        if "num_gpu_blocks_override" not in options:
+        if budget := options.get("kv_cache_memory_bytes"):
+            (beside,) = llm.collective_rpc("kvevict_bytes")
+            assert (
+                0.99 * budget
+                < evictor.cache.data.untyped_storage().nbytes() + sum(beside)
+                <= budget
+            )
+            check_new_weights(evictor)
+        elif "num_gpu_blocks_override" not in options:
             assert evictor.runner.extensible_kv_cache and steps["PIECEWISE", True], steps
             check_reserve(llm)
     print(f"{len(cases)} requests matched")
