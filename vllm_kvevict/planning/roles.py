@@ -82,10 +82,8 @@ def _tools(places: list[_Place], turns: _Turns, length: int) -> Iterator[Span]:
     for i, place in enumerate(places):
         if place.owner != TOOLS:
             continue
-        before, after = (
-            places[i - 1] if i else None,
-            places[i + 1] if places[i + 1 : i + 2] else None,
-        )
+        before = places[i - 1] if i else None
+        after = places[i + 1] if i + 1 < len(places) else None
         start, limit = before.reached if before else 0, after.latest if after else length
         if before is None or before.owner != TOOLS:
             start = turns.stop(start, place.earliest) or start
