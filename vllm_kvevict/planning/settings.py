@@ -15,12 +15,9 @@ DEFAULT_PROTECT = 0.1
 VLLM_FIELDS = frozenset({"kv_transfer_params", "kv_cache_report_mode"})
 
 
-def _about(read: Callable[[Any], Any], summary: str, *, per_prompt: bool = False) -> dict[str, Any]:
-    return {"read": read, "summary": summary, "per_prompt": per_prompt}
-
-
 def _setting(read: Callable[[Any], Any], summary: str, *, per_prompt: bool = False) -> Any:
-    return field(default=None, metadata=_about(read, summary, per_prompt=per_prompt))
+    about = {"read": read, "summary": summary, "per_prompt": per_prompt}
+    return field(default=None, metadata=about)
 
 
 @dataclass(frozen=True)
