@@ -1,7 +1,6 @@
 """Adds the `kv_eviction` block to a JSON response, or to the last data chunk of a stream."""
 
 import json
-from dataclasses import asdict
 
 from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Send
@@ -14,7 +13,7 @@ DATA = b"data: {"
 
 def _with_block(document: bytes, usage: Usage) -> bytes:
     """Append to a JSON object, leaving the bytes that vLLM wrote as they are."""
-    block = json.dumps(asdict(usage), separators=(",", ":")).encode()
+    block = json.dumps(usage.block(), separators=(",", ":")).encode()
     return b'%s,"kv_eviction":%s}' % (document.rstrip()[:-1], block)
 
 
@@ -23,7 +22,7 @@ def _in_usage(line: bytes, usage: Usage) -> bytes:
     if b'"chat.completion.chunk"' in line and (chunk := json.loads(line[len(DATA) - 1 :])).get(
         "usage"
     ):
-        chunk["usage"]["kv_eviction"] = asdict(usage)
+        chunk["usage"]["kv_eviction"] = usage.block()
         return DATA[:-1] + json.dumps(chunk, separators=(",", ":")).encode()
     return line
 

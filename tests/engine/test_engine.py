@@ -227,3 +227,13 @@ def test_outputs_that_are_merged_for_a_slow_reader_keep_the_block(llm):
     first, last = engines.generate(llm, [(tokens(90), None), (tokens(90), {"kv_capacity": 48})])
     first.add(last, aggregate=True)
     assert first.kv_eviction["capacity"] == 48
+
+
+@pytest.mark.parametrize(("answer", "kept", "peak"), [(20, 319, 319), (25, 68, 320)])
+def test_a_delay_is_in_the_block_and_spares_an_answer_that_ends_within_it(llm, answer, kept, peak):
+    cases = [(tokens(300), {"kv_capacity": 64, "kv_delay": 20})]
+    (result,) = engines.generate(llm, cases, max_tokens=answer)
+    usage = offline.usage_of(result)
+    assert (usage.delay, usage.kept_tokens, usage.peak_tokens) == (20, kept, peak)
+    (again,) = engines.generate(llm, cases, max_tokens=answer)
+    assert again.num_cached_tokens >= 288 and engines.distance(result, again) < 1e-5

@@ -198,3 +198,14 @@ def test_protection_that_is_only_wanted_takes_what_room_is_left_and_refuses_noth
         read_request({"kv_capacity": 64}), read_server({}), Limits(8192, 16, 32, True), prompt
     )
     assert found.protection == Protection(((0, 6), (40, 92)), 6)
+
+
+def test_a_default_delay_shrinks_to_fit_and_a_named_one_is_refused():
+    server, small = {"capacity": 128, "delay": 50}, {"pool_tokens": 1020}
+    assert (plan({}, server).delay, plan({"kv_delay": 0}, server).first_cut) == (50, 1000)
+    assert plan({}, server, **small).first_cut == 1020
+    assert plan({}, server | {"max_capacity": 128, "delay": 500}).delay == 128
+    with pytest.raises(SettingError, match=r"kv_delay=50.*At most 20 fits"):
+        plan({"kv_delay": 50}, server, **small)
+    with pytest.raises(SettingError, match=r"kv_delay=129.*--kv-max-capacity"):
+        plan({"kv_delay": 129}, server | {"max_capacity": 128})

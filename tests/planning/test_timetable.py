@@ -15,16 +15,22 @@ spans = st.lists(st.tuples(st.integers(0, 60), st.integers(0, 60)), max_size=5)
     interval=st.integers(1, 20),
     chunk=st.just(0) | st.integers(2, 30),
     probe=st.integers(0, 12),
+    delay=st.just(0) | st.integers(1, 50),
 )
-def test_a_plan_agrees_with_a_simulation(capacity, prompt, interval, chunk, probe):
-    plan = Plan("snapkv", capacity, prompt, interval, Protection(), chunk=chunk, probe=probe)
+def test_a_plan_agrees_with_a_simulation(capacity, prompt, interval, chunk, probe, delay):
+    plan = Plan(
+        "snapkv", capacity, prompt, interval, Protection(), chunk=chunk, probe=probe, delay=delay
+    )
     held = peak = 0
+    owed = False
     for count in range(1, prompt + 80):
         held += 1
         if count < prompt:
             cut = bool(chunk) and held == capacity + chunk and count + probe < prompt
         else:
-            cut = held > capacity if count == prompt else held == capacity + interval
+            owed |= held > capacity if count == prompt else held == capacity + interval
+            cut = owed and count >= prompt + delay
+            owed &= not cut
         peak = max(peak, held + (probe if cut and count < prompt else 0))
         if cut:
             held = held - chunk // 2 if count < prompt else capacity

@@ -21,6 +21,7 @@ def test_a_mixed_batch_matches_the_masked_reference(llm, tiny, policy):
             tokens(99),
             {"kv_policy": policy, "kv_capacity": 70, "kv_protect_spans": [20, 31, 50, 51]},
         ),
+        (tokens(130), {"kv_policy": policy, "kv_capacity": 48, "kv_delay": 37, "kv_window": 10}),
         (tokens(70), {"kv_policy": "streaming", "kv_capacity": 24, "kv_interval": 40}),
     ]
     reference.check(tiny(), cases, engines.generate(llm, cases, max_tokens=52))
@@ -37,6 +38,7 @@ def test_lengths_around_the_capacity_and_block_boundaries(llm, tiny, policy):
 def test_chunked_prefill_matches_the_masked_reference(llm, tiny, policy):
     fields = {"kv_policy": policy, "kv_capacity": 64, "kv_prefill": "chunked", "kv_chunk": 48}
     cases = [(tokens(length), fields) for length in (300, 144, 145, 113)]
+    cases.append((tokens(210), fields | {"kv_delay": 11, "kv_window": 12}))
     results = engines.generate(llm, cases, max_tokens=20)
     reference.check(tiny(), cases, results)
     assert results[0].kv_eviction["peak_tokens"] <= 64 + 48 + 32

@@ -50,15 +50,14 @@ class Rules:
             self.carried = self.capacity + chunk - chunk // 2
         if self.early and self.probe and "kv_window" not in self.fields:
             self.window = min(self.window, 16)
+        undelayed = self.prompt if self.prompt > self.capacity else self.capacity + self.interval
+        self.first_late = max(undelayed, self.prompt + get("kv_delay", 0))
         self.recent = max(self.window, get("kv_protect_suffix", ends))
 
     def is_cut(self, count):
         if count < self.prompt:
             return count in self.early
-        if count == self.prompt:
-            return count > self.capacity
-        grown = count - max(self.prompt, self.capacity)
-        return grown > 0 and grown % self.interval == 0
+        return count >= self.first_late and (count - self.first_late) % self.interval == 0
 
 
 def _attention(module, query, key, value, attention_mask, scaling, rules, order, layers, **kwargs):

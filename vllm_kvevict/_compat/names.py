@@ -15,7 +15,7 @@ LEFT = {
     "vllm_kvevict.engine.hooks": "Any",
     "vllm_kvevict.engine.manager": "dataclass",
     "vllm_kvevict.engine.messages": "Any SPILL_ROWS",
-    "vllm_kvevict.engine.outputs": "Any around install",
+    "vllm_kvevict.engine.outputs": "Any around asdict install",
     "vllm_kvevict.engine.prompts": "HfRenderer around install safe_apply_chat_template",
     "vllm_kvevict.engine.scheduler": "EngineCore SPILL_ROWS around server_settings stats",
     "vllm_kvevict.engine.stats": "Any METHOD asyncio dataclass field snapshots",
@@ -29,6 +29,7 @@ LEFT = {
     "kvevict_server.middleware": (
         "Any Callable Message OpenAIServingResponses around check_early functools read_body"
     ),
+    "kvevict_server.response": "asdict",
     "kvevict_loadtest.evaluate": "summary",
 }
 """By the module's released path."""
@@ -64,7 +65,7 @@ HOMES = {
     "asyncio:": "asyncio",
     "bisect:": "bisect",
     "collections.abc": "Callable Sequence",
-    "dataclasses": "dataclass field replace",
+    "dataclasses": "asdict dataclass field replace",
     "functools:": "functools",
     "kvevict_loadtest.summary:": "summary",
     "numpy:": "np",

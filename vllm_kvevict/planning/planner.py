@@ -89,12 +89,30 @@ def plan_request(
         plan = replace(plan, chunk=chunk, probe=probe)
         if probe and plan.num_early_cuts and settings.window is None and window > PROBE_WINDOW:
             plan = replace(plan, window=PROBE_WINDOW, num_queries=policy.num_queries(PROBE_WINDOW))
+    delay = policy.delay if settings.delay is None else settings.delay
+    plan = _delayed(plan, delay, asked, server.max_capacity, limits, prompt)
     _require_room(plan.peak(prompt.max_tokens), prompt, limits, plan, asked)
 
     first = plan.leg()
     blocks = sum(math.ceil(n / limits.block_size) for n in (first.due, first.keeps))
     room_to_copy = blocks * limits.block_size <= limits.pool_tokens
     return replace(plan, keep_cached=room_to_copy and prompt.num_tokens > capacity)
+
+
+def _delayed(
+    plan: Plan, delay: int, asked: Settings, limit: int | None, limits: Limits, prompt: Prompt
+) -> Plan:
+    """A delay that the request did not name shrinks to what the server allows and can hold."""
+    if limit and (asked.delay or 0) > limit:
+        raise bad_value("kv_delay", asked.delay, f"at most {limit}; see --kv-max-capacity")
+    delayed, room = replace(plan, delay=min(delay, limit or delay)), limits.pool_tokens
+    if not plan.peak(prompt.max_tokens) <= room < (peak := delayed.peak(prompt.max_tokens)):
+        return delayed
+    fitting = room - plan.prompt_tokens + plan.num_early_cuts * plan.stride
+    if asked.delay:
+        problem = f"the request could hold {peak} tokens at once, but the KV pool holds {room}"
+        raise bad_value("kv_delay", asked.delay, f"{problem}. At most {fitting} fits")
+    return replace(plan, delay=fitting)
 
 
 def evicts(asked: Settings, server: ServerSettings) -> bool:

@@ -43,6 +43,7 @@ class Settings:
     chunk: int | None = _setting(values.whole(16), "growth past the capacity in a chunked prefill")
     window: int | None = _setting(values.whole(0), "the policy's own recent window")
     pool: int | None = _setting(values.whole(1, 1024), "the policy's pooling width")
+    delay: int | None = _setting(values.whole(0), "output tokens before the prompt is cut")
 
     def over(self, defaults: "Settings") -> "Settings":
         """These settings, with `defaults` wherever they are silent."""

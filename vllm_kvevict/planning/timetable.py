@@ -5,7 +5,7 @@ blocks without waiting for the worker, and why a preempted request replays the s
 """
 
 import enum
-from dataclasses import dataclass, replace
+from dataclasses import MISSING, dataclass, fields, replace
 
 from vllm_kvevict.planning.protection import Protection
 
@@ -20,9 +20,15 @@ class Usage:
     kept_tokens: int
     evicted_tokens: int
     peak_tokens: int
+    delay: int = 0
+
+    def block(self) -> dict[str, object]:
+        """As a response has it: a key with a default is there only if it says something."""
+        values = ((field, getattr(self, field.name)) for field in fields(self))
+        return {field.name: value for field, value in values if field.default is MISSING or value}
 
     def __add__(self, other: "Usage") -> "Usage":
-        """Sum the counts. Capacities differ only under `kv_retention`; the largest is shown."""
+        """Sum the counts. Of capacities or delays that differ, the largest is shown."""
         return Usage(
             self.policy,
             max(self.capacity, other.capacity),
@@ -30,6 +36,7 @@ class Usage:
             self.kept_tokens + other.kept_tokens,
             self.evicted_tokens + other.evicted_tokens,
             self.peak_tokens + other.peak_tokens,
+            max(self.delay, other.delay),
         )
 
 
@@ -97,6 +104,8 @@ class Plan:
     """How many of the prompt's last tokens are read before an early cut, to score it."""
     keep_cached: bool = False
     """Whether the first cut copies, and so leaves the whole prompt in the prefix cache."""
+    delay: int = 0
+    """How many output tokens are computed before any cut from the prompt's end on."""
 
     @property
     def stride(self) -> int:
@@ -115,14 +124,18 @@ class Plan:
     def first_cut(self) -> int:
         return self.next_cut(0)
 
+    @property
+    def first_late_cut(self) -> int:
+        """The first from the prompt's end on. The others follow it at each interval."""
+        grown = 0 if self.prompt_tokens > self.capacity else self.capacity + self.interval
+        return max(self.prompt_tokens + self.delay, grown)
+
     def next_cut(self, num_tokens: int) -> int:
         """The first cut after `num_tokens`."""
-        if self.capacity < self.prompt_tokens > num_tokens:
-            if (done := self._strides(num_tokens)) < self.num_early_cuts:
-                return self.capacity + self.chunk + done * self.stride
-            return self.prompt_tokens
-        base = max(self.prompt_tokens, self.capacity)
-        return base + (max(num_tokens - base, 0) // self.interval + 1) * self.interval
+        if (done := self._strides(num_tokens)) < self.num_early_cuts:
+            return self.capacity + self.chunk + done * self.stride
+        late = self.first_late_cut
+        return late + max((num_tokens - late) // self.interval + 1, 0) * self.interval
 
     def probe_at(self, cut: int) -> int:
         """The length of the probe that precedes this cut."""
@@ -144,20 +157,21 @@ class Plan:
 
     def evicted(self, num_tokens: int) -> int:
         """Entries gone once `num_tokens` are computed and any cut there has run."""
-        if num_tokens < self.prompt_tokens:
+        if num_tokens < (late := self.first_late_cut):
             return min(self._strides(num_tokens), self.num_early_cuts) * self.stride
-        base = max(self.prompt_tokens, self.capacity)
-        return base - self.capacity + max(num_tokens - base, 0) // self.interval * self.interval
+        return late - self.capacity + (num_tokens - late) // self.interval * self.interval
 
     def kept(self, num_tokens: int) -> int:
         return num_tokens - self.evicted(num_tokens)
 
     def peak(self, num_tokens: int) -> int:
         """The most entries held on the way to `num_tokens`, which is at least the prompt."""
-        prompt = self.prompt_tokens
-        reading = self.capacity + self.chunk + self.probe if self.num_early_cuts else prompt
-        writing = min(num_tokens - max(prompt - self.capacity, 0), self.capacity + self.interval)
-        return max(reading, writing)
+        early, late = self.num_early_cuts, self.first_late_cut
+        return max(
+            self.capacity + self.chunk + self.probe if early else 0,
+            min(num_tokens, late) - early * self.stride,
+            self.capacity + min(num_tokens - late, self.interval) if num_tokens > late else 0,
+        )
 
     def usage(self, num_output_tokens: int) -> Usage:
         """If every cut fell as planned."""
@@ -171,6 +185,7 @@ class Plan:
             kept_tokens=num_tokens - evicted,
             evicted_tokens=evicted,
             peak_tokens=self.peak(num_tokens),
+            delay=self.delay,
         )
 
 

@@ -29,6 +29,8 @@ class Policy(ABC):
     """The default `kv_window`: that many recent entries are kept whatever they score."""
     pool: ClassVar[int] = 1
     """The default `kv_pool`."""
+    delay: ClassVar[int] = 0
+    """The default `kv_delay`."""
     history: ClassVar[History] = History.NONE
     uneven: ClassVar[bool] = False
     """Whether `counts` shares the budget out."""

@@ -48,6 +48,7 @@ fields = st.just({}) | st.fixed_dictionaries(
         "kv_window": st.integers(0, 8),
         "kv_prefill": st.sampled_from(["auto", "chunked"]),
         "kv_chunk": st.integers(16, 50),
+        "kv_delay": st.just(0) | st.integers(1, 40),
     }
 )
 
@@ -304,3 +305,17 @@ def test_a_request_that_cannot_fit_and_slips_past_the_front_end_fails_alone(tiny
     (failed,) = scheduler.update_from_output(scheduler.schedule(), nothing)[0].outputs
     assert "KV pool holds 256" in failed.error.message
     assert scheduler.schedule().num_scheduled_tokens == {"short": 20}
+
+
+@pytest.mark.parametrize(("delay", "at_once"), [(1, 2), (40, 1)])
+def test_admission_counts_a_delay_so_that_nobody_is_preempted(tiny, delay, at_once):
+    """Two prompts fill 14 of the 16 blocks, which leaves no room for copies at their cuts."""
+    seen = collections.Counter()
+    machine = Machine(configure(tiny(), async_scheduling=False), "plain", seen)
+    for document in (0, 1):
+        fields = {"kv_capacity": 64, "kv_window": 4, "kv_delay": delay}
+        machine.arrive(fields, document, 110, output=60, copies=1, priority=0)
+    machine.step(4)
+    assert len(machine.scheduler.running) == at_once
+    machine.teardown()
+    assert seen["cut"] and not seen["preempted"]

@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import TYPE_CHECKING, cast
 
 from pydantic import BaseModel
@@ -96,7 +95,7 @@ async def finish_response(handle: Handler, *args: object, **kwargs: object) -> o
 def _add_block(http: Exchange, response: object) -> None:
     usage = http.tally.usage
     if usage and isinstance(response, BaseModel) and not isinstance(response, ErrorResponse):
-        setattr(response, BLOCK, asdict(usage))
+        setattr(response, BLOCK, usage.block())
         http.tally.in_response = True
 
 

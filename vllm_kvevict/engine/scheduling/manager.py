@@ -1,6 +1,6 @@
 """A block manager that allocates for the entries a request holds, not the tokens it has seen."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -26,7 +26,11 @@ class EvictingManager(FullAttentionManager):
         super().__init__(*args, **kwargs)
         self.progress: dict[str, Progress] = {}
         """Replaced by the scheduler's own dictionary."""
+        self.spare_blocks: Callable[[], int] = self.block_pool.get_num_free_blocks
+        """Replaced by the scheduler's count of what this group can take from nobody."""
         self.freed_blocks = 0
+        self._withdrawn: set[str] = set()
+        """The requests whose first cut rewrites blocks of their own."""
         self._replacements: dict[str, dict[int, KVCacheBlock]] = {}
 
     @classmethod
@@ -52,11 +56,15 @@ class EvictingManager(FullAttentionManager):
         return range(untouched // self.block_size, cdiv(plan.leg().keeps, self.block_size))
 
     def _to_replace(self, request_id: str, plan: Plan, hits: Sequence[KVCacheBlock]) -> list[int]:
-        if plan.keep_cached:
-            return list(self._rewritten(plan))
+        rewritten = self._rewritten(plan)
+        # Admission found room for a copy only if the cut follows the prompt at once. After a delay
+        # it is made if there is room, as nobody should be preempted to keep a prompt cached.
+        at_once = plan.first_cut <= plan.prompt_tokens
+        if plan.keep_cached and (at_once or len(rewritten) <= self.spare_blocks()):
+            return list(rewritten)
         others = [block.ref_cnt - 1 for block in self.req_to_blocks.get(request_id, ())]
         others += [block.ref_cnt for block in hits]
-        return [i for i in self._rewritten(plan) if i < len(others) and others[i]]
+        return [i for i in rewritten if i < len(others) and others[i]]
 
     def get_num_blocks_to_allocate(
         self,
@@ -73,12 +81,13 @@ class EvictingManager(FullAttentionManager):
 
         if (progress := self.progress.get(request_id)) is None:
             return needed(num_tokens)
+        reserved = progress.reserved(num_tokens)
         if progress.last_cut or num_tokens < progress.due:
-            return needed(num_tokens - progress.evicted)
+            return needed(reserved - progress.evicted)
         plan = progress.plan
         at_cut = needed(progress.due) + len(self._to_replace(request_id, plan, new_computed_blocks))
         # Only the admission check looks past a cut: it asks about all the tokens known so far.
-        return max(at_cut, needed(plan.peak(num_tokens))) if num_tokens > progress.due else at_cut
+        return max(at_cut, needed(plan.peak(reserved))) if num_tokens > progress.due else at_cut
 
     def allocate_new_blocks(
         self, request_id: str, num_tokens: int, num_tokens_main_model: int
@@ -87,7 +96,7 @@ class EvictingManager(FullAttentionManager):
             return super().allocate_new_blocks(request_id, num_tokens, num_tokens_main_model)
         if not progress.last_cut and num_tokens == progress.due:
             self._prepare_first_cut(request_id, progress.plan)
-        num_entries = num_tokens - progress.evicted
+        num_entries = progress.reserved(num_tokens) - progress.evicted
         return super().allocate_new_blocks(request_id, num_entries, num_entries)
 
     def _prepare_first_cut(self, request_id: str, plan: Plan) -> None:
@@ -102,13 +111,13 @@ class EvictingManager(FullAttentionManager):
             strict=False,
         )
         self.block_pool.evict_blocks({b.block_id for i, b in blocks if i not in replacements})
+        if len(shared) < len(self._rewritten(plan)):
+            self._withdrawn.add(request_id)
 
     def cache_blocks(self, request: Request, *args: Any, **kwargs: Any) -> None:
-        if progress := self.progress.get(request.request_id):
-            in_place = request.request_id in self._replacements and not progress.plan.keep_cached
-            if progress.last_cut or in_place:
-                return
-        super().cache_blocks(request, *args, **kwargs)
+        progress = self.progress.get(request.request_id)
+        if not (progress and (progress.last_cut or request.request_id in self._withdrawn)):
+            super().cache_blocks(request, *args, **kwargs)
 
     def block_ids(self, request_id: str) -> list[int]:
         return [block.block_id for block in self.req_to_blocks[request_id]]
@@ -130,5 +139,6 @@ class EvictingManager(FullAttentionManager):
         return bool(replacements)
 
     def pop_blocks_for_free(self, request_id: str) -> list[KVCacheBlock]:
+        self._withdrawn.discard(request_id)
         unused = self._replacements.pop(request_id, {})
         return [*super().pop_blocks_for_free(request_id), *unused.values()]
