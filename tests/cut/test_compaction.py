@@ -85,6 +85,7 @@ def test_for_any_scores_the_protected_survive_with_their_own_keys_and_values(
             assert all(wanted <= set(head) for head in held.positions.flatten(0, 1).tolist())
             homes = cache.rows(slice(None), compactor.tables([[pages]]), 0, capacity)
             assert sorted(held.rows[real].tolist()) == sorted(homes.flatten().tolist())
+            assert torch.equal(held.rows[real & (held.positions < 3)], homes[..., :3].flatten())
             labels = label(
                 torch.arange(LAYERS)[:, None, None], torch.arange(HEADS)[:, None], held.positions
             )

@@ -211,8 +211,10 @@ def test_a_policy_may_both_accumulate_and_read_its_window(llm, tiny, monkeypatch
     reference.check(tiny(), as_snapkv, results, can_probe=probe)
 
 
-def test_the_gauges_count_a_shared_prefix_once(llm):
+@pytest.mark.parametrize("policy", ["snapkv", "adakv"])
+def test_a_protected_prefix_stays_shared_and_the_gauges_count_it_once(llm, policy):
     fields = {"kv_capacity": 700, "kv_protect_prefix": 640, "kv_protect_suffix": 0}
+    fields |= {"kv_policy": policy, "kv_delay": 0}
     cases = [(tokens(640) + tokens(100, seed), fields) for seed in range(6)]
     core = llm.llm_engine.engine_core.engine_core
     seen = [core.kvevict_snapshot(False) for _ in engines.steps(llm, cases, max_tokens=12)]

@@ -138,9 +138,11 @@ def uneven_attention(group: int, size: int, page_size: int) -> Callable[..., Arr
         added: Array,  # [tokens]: entries added since the cut, the token's own included
         scale: float,
         columns: Array | None = None,  # `UnevenAttention.columns`
+        prefixes: Array | None = None,  # [tokens]
     ) -> Array:
         heads = query.shape[1]
-        lengths = extents[:, :, 1].copy().ravel() + np.repeat(added, heads)
+        leading = np.zeros_like(added) if prefixes is None else prefixes
+        lengths = extents[:, :, 1].copy().ravel() + np.repeat(leading + added, heads)
         begin, owner = _split(lengths)
         parts = np.empty((len(owner), group, size + 2), np.float32)
         for p in prange(len(owner)):
@@ -148,11 +150,14 @@ def uneven_attention(group: int, size: int, page_size: int) -> Callable[..., Arr
             start, count = extents[token, head, 0], extents[token, head, 1]
             first, capacity = (p - begin[owner[p]]) * PART, capacities[token]
             rows = np.empty(min(PART, lengths[owner[p]] - first), np.uint64)
+            prefix = leading[token]
             for i in range(len(rows)):
-                if first + i < count:
-                    host, slot = divmod(start + first + i, capacity)
-                else:
-                    host, slot = layer * heads + head, capacity + first + i - count
+                host, slot = layer * heads + head, first + i
+                if slot >= prefix + count:
+                    slot += capacity - prefix - count
+                elif slot >= prefix:
+                    host, slot = divmod(start + slot - prefix, capacity - prefix)
+                    slot += prefix
                 column = 0 if columns is None else columns[host // heads]
                 page = np.int64(tables[token, column + slot // page_size])
                 rows[i] = origins[host] + page * strides[0] + slot % page_size * strides[1]

@@ -26,6 +26,8 @@ def uneven_attention(
     start, count = tl.load(extent), tl.load(extent + 1)
     table += tl.load(tokens + tokens_stride + token) * table_stride
     capacity = tl.load(tokens + 2 * tokens_stride + token)
+    prefix = tl.load(tokens + 4 * tokens_stride + token)
+    pooled = tl.maximum(capacity - prefix, 1)
 
     g, d = tl.arange(0, BLOCK_G)[:, None], tl.arange(0, BLOCK_D)[None, :]
     wanted = (g < GROUP) & (d < SIZE)
@@ -35,11 +37,12 @@ def uneven_attention(
     peak = tl.full([BLOCK_G], float("-inf"), tl.float32)
     total = tl.zeros([BLOCK_G], tl.float32)
     sums = tl.zeros([BLOCK_G, BLOCK_D], tl.float32)
-    for first in range(0, count + added, BLOCK_N):
-        i = first + tl.arange(0, BLOCK_N)
-        real = i < count + added
-        host = tl.where(i < count, (start + i) // capacity, own)
-        slot = tl.where(i < count, (start + i) % capacity, capacity + i - count)
+    for first in range(0, prefix + count + added, BLOCK_N):
+        i = first + tl.arange(0, BLOCK_N) - prefix
+        real, in_extent = i < count + added, (i >= 0) & (i < count)
+        host = tl.where(in_extent, (start + i) // pooled, own)
+        slot = tl.where(i < 0, prefix + i, capacity + i - count)
+        slot = tl.where(in_extent, prefix + (start + i) % pooled, slot)
         column = slot // PAGE
         if columns is not None:
             column += tl.load(columns + host // HEADS, real, 0)

@@ -200,7 +200,8 @@ class _Batch:
         if packed and self.targets is None:
             return placement.into_holes(selection, rows)
         tables = self.tables if self.targets is None else self.targets
-        return placement.into(self.cache.rows(layers, tables, 0, self.capacity), selection, rows)
+        homes = self.cache.rows(layers, tables, 0, self.capacity)
+        return placement.into(homes, selection, rows, self.task.held.plan.protection.prefix)
 
     def _cut(self, layers: slice) -> dict[str, Tensor]:
         """Keep the best entries of these layers, and return what `Held` notes of them."""

@@ -20,14 +20,20 @@ class Placement:
     """No entry lands where another one comes from."""
 
 
-def into(homes: Tensor, selection: Selection, rows: Tensor) -> Placement:
-    """Every survivor moves to `homes`, the rows of `capacity` slots in each head."""
+def into(homes: Tensor, selection: Selection, rows: Tensor, prefix: int = 0) -> Placement:
+    """Every survivor moves to `homes`, the rows of `capacity` slots in each head.
+
+    A head's first `prefix` survivors take its own first slots, whatever the counts.
+    """
     source = rows.gather(-1, selection.kept)
     if selection.dropped is not None:
         return Placement(source, homes, homes)
     # Uneven heads follow each other through the very slots that an even request would fill.
-    real, homes = selection.positions >= 0, homes.flatten()
-    return Placement(source[real], homes, homes[:1].expand_as(source).masked_scatter(real, homes))
+    positions, after = selection.positions, homes.flatten()[:1].expand_as(source)
+    real = positions >= 0
+    after = after.masked_scatter(real & (positions < prefix), homes[..., :prefix])
+    after.masked_scatter_(positions >= prefix, homes[..., prefix:])
+    return Placement(source[real], after[real], after)
 
 
 def into_holes(selection: Selection, rows: Tensor) -> Placement:

@@ -30,6 +30,11 @@ class Held:
     fixed: Tensor | None = field(default=None, repr=False)
     """`[positions]`: whether each is in a protected span. The last is always false."""
 
+    def counts(self) -> Tensor:
+        """`[layers, kv_heads]`"""
+        assert self.positions is not None
+        return (self.positions >= 0).sum(-1)
+
     @property
     def num_kept(self) -> int:
         return self.plan.kept(self.cut)

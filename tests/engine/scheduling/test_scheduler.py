@@ -199,7 +199,7 @@ class Machine(RuleBasedStateMachine):
     def cut(self, task):
         plan, state = self.requests[int(task.request_id)].plan, self.running[task.request_id]
         assert task.blocks[0] == state.table
-        prefix = 0 if plan.policy == "adakv" else plan.protection.prefix
+        prefix = plan.protection.prefix
         state.held = state.held[:prefix] + state.held[prefix - plan.kept(task.cut) :]
         state.cuts += 1
         self.seen["cut"] += 1

@@ -10,7 +10,6 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import ManagerConfig
 from vllm.v1.request import Request
 
-from vllm_kvevict import policies
 from vllm_kvevict.engine.scheduling.progress import Progress
 from vllm_kvevict.planning.timetable import Plan
 
@@ -52,8 +51,8 @@ class EvictingManager(FullAttentionManager):
         """The indices of the blocks that cuts write to."""
         if not self.enable_caching:
             return range(0)
-        untouched = 0 if policies.get(plan.policy).uneven else plan.protection.prefix
-        return range(untouched // self.block_size, cdiv(plan.leg().keeps, self.block_size))
+        size = self.block_size
+        return range(plan.protection.prefix // size, cdiv(plan.leg().keeps, size))
 
     def _to_replace(self, request_id: str, plan: Plan, hits: Sequence[KVCacheBlock]) -> list[int]:
         rewritten = self._rewritten(plan)

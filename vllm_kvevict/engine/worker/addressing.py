@@ -24,6 +24,7 @@ class Addressing:
         self.evicted = np.zeros(seats, np.int64)
         self.uneven_capacity = np.zeros(seats, np.int64)
         """0 while a request's heads hold equal counts."""
+        self._prefixes = np.zeros(seats, np.int64)
         self.attending = False
         """Whether this step has tokens for the uneven kernel."""
         self.tables: dict[object, Tensor] = {}
@@ -35,9 +36,10 @@ class Addressing:
         """Call for each request that takes a seat, and after each cut."""
         self.evicted[seat] = held.cut - held.num_kept if held else 0
         self.uneven_capacity[seat] = 0
-        if uneven and self.uneven and held and held.positions is not None:
+        if uneven and self.uneven and held:
             self.uneven_capacity[seat] = held.plan.capacity
-            self.uneven.assign(seat, held.positions)
+            self._prefixes[seat] = prefix = held.plan.protection.prefix
+            self.uneven.assign_counts(seat, held.counts() - prefix)
 
     def redirect(self, batch: Batch, groups: Sequence[tuple[Tensor, Tensor]], size: int) -> None:
         """Rewrite each group's slot mapping, in place, from its table of blocks of `size`."""
@@ -48,7 +50,8 @@ class Addressing:
         if self.uneven and self.attending:
             capacity = capacities[members]
             added = np.where(capacity, slots + 1 - capacity, 0)
-            tokens = np.stack([batch.seats[members], members, capacity, added])
+            seats = batch.seats[members]
+            tokens = np.stack([seats, members, capacity, added, self._prefixes[seats]])
             self.uneven.tokens[:, : len(members)] = upload(tokens, self.device)
             unread = np.where(capacities, batch.starts, unread)  # leave the backend no work
         if unread.any():
