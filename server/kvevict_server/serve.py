@@ -10,6 +10,7 @@ from vllm_kvevict.planning.settings import SERVER_KEYS, read_server
 from vllm_kvevict.version import require_supported_vllm
 
 PLUGINS = ("kvevict", "kvevict_cpu")
+ACTIONS = {"uneven": argparse.BooleanOptionalAction, "protect_after": "append"}
 
 
 def flag(key: str) -> str:
@@ -19,7 +20,7 @@ def flag(key: str) -> str:
 def _add_flags(parser: Any) -> None:
     group = parser.add_argument_group("Eviction")
     for key, about in SERVER_KEYS.items():
-        action = argparse.BooleanOptionalAction if key == "uneven" else "store"
+        action = ACTIONS.get(key, "store")
         group.add_argument(flag(key), dest=f"kvevict_{key}", action=action, help=about["summary"])
 
 

@@ -239,3 +239,18 @@ def test_a_delay_is_in_the_block_and_spares_an_answer_that_ends_within_it(llm, a
     assert (usage.delay, usage.kept_tokens, usage.peak_tokens) == (20, kept, peak)
     (again,) = engines.generate(llm, cases, max_tokens=answer)
     assert again.num_cached_tokens >= 288 and engines.distance(result, again) < 1e-5
+
+
+@pytest.mark.parametrize("count", [0, 2, 30])
+def test_lines_after_a_marker_survive_and_the_block_counts_those_that_do_not(llm, tiny, count):
+    encode = llm.get_tokenizer().encode
+    line = encode("key: 1234")
+    prompt = tokens(60) + (line + encode("\nxx")) * count + tokens(60, seed=1)
+    fields = {"kv_policy": "streaming", "kv_capacity": 64}
+    results = engines.generate(llm, [(prompt, fields | {"kv_protect_after": "KEY:"})])
+    starts = [at for at in range(len(prompt)) if prompt[at : at + len(line)] == line]
+    fit = min(32 // len(line), count)
+    outer = starts[: (fit + 1) // 2] + starts[count - fit // 2 :]
+    spans = [bound for at in outer for bound in (at, at + len(line))]
+    reference.check(tiny(), [(prompt, fields | {"kv_protect_spans": spans})], results)
+    assert results[0].kv_eviction.get("protect_after_dropped") == (count - fit or None)

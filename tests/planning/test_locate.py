@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tests.support import models
 from vllm_kvevict.errors import SettingError
 from vllm_kvevict.planning.alignment import align
-from vllm_kvevict.planning.locate import Budget, find_texts, role_spans, text_spans
-from vllm_kvevict.planning.protection import merge
+from vllm_kvevict.planning.locate import Budget, find_lines, find_texts, role_spans, text_spans
+from vllm_kvevict.planning.protection import Lines, merge
 
 CALL = {"type": "function", "function": {"name": "look_up", "arguments": {"id": 7}}}
 CHAT = [
@@ -146,3 +146,34 @@ def test_alignment_finds_each_place_in_the_lines_that_two_texts_share(noise):
         one, other = (text + b"<line %d>" % i for text in (one, other))
     low, high = align(one, other, offsets)
     assert low.tolist() == high.tolist() == expected
+
+
+def test_a_marker_keeps_the_rest_of_its_line_in_any_case_and_where_it_is_escaped(tokenizer):
+    prompt = 'a\nPassword: hunter2\nb\n{"text": "\\"id\\": 7"}\nc\npassword:' + " 订单" * 99
+    ids = tokenizer.encode(prompt)
+    found = find_lines(tokenizer, ids, ["password:", '"id":', "not there"])
+    first, escaped, last = (tokenizer.decode(ids[a:b]) for a, b in found.spans)
+    assert (first, found.count) == ("Password: hunter2", 3) and escaped.endswith('id\\": 7"}')
+    marker = len(tokenizer.encode("password:"))
+    assert last.startswith("password: 订单") and len(range(*found.spans[2])) == marker + 48
+
+
+def test_of_a_marker_that_is_everywhere_the_outermost_are_found_and_all_counted(tokenizer):
+    line = tokenizer.encode("id\n")
+    found = find_lines(tokenizer, line * 30_000, ["id"])
+    assert (found.count, len(found.spans)) == (30_000, 10_000)
+    assert (found.spans[0][0], found.spans[-1][0]) == (0, len(line) * 29_999)
+
+
+@given(st.lists(st.tuples(st.integers(0, 20), st.integers(1, 50)), max_size=9), st.integers(0, 200))
+def test_lines_stay_from_both_ends_as_far_as_there_is_room(gaps_and_lengths, room):
+    spans, end = [], 0
+    for gap, length in gaps_and_lengths:
+        spans.append((end + gap, end := end + gap + length))
+    kept, dropped = Lines(tuple(spans), len(spans)).within(room)
+    kept = {p for span in kept for p in range(*span)}
+    assert len(kept) <= room and kept <= {p for span in spans for p in range(*span)}
+    assert dropped == sum(not set(range(*span)) <= kept for span in spans)
+    assert not dropped or len(kept) > room - 50
+    if spans and room > 1:
+        assert {spans[0][0], spans[-1][0]} <= kept

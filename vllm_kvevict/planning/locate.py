@@ -8,11 +8,13 @@ from typing import Any
 
 from vllm_kvevict.errors import bad_value
 from vllm_kvevict.planning.marks import Message
-from vllm_kvevict.planning.protection import Found, Span, merge
+from vllm_kvevict.planning.protection import Found, Lines, Span, merge
 from vllm_kvevict.planning.roles import find_roles
 from vllm_kvevict.planning.spelling import Spelt, to_bytes, vocabulary
 
 MAX_OCCURRENCES = 10_000
+LINE_TOKENS = 48
+"""How much of its line stays after an occurrence of `kv_protect_after`."""
 
 
 class Budget:
@@ -59,6 +61,38 @@ def find_texts(tokenizer: Any, ids: Sequence[int], texts: Iterable[str], budget:
             raise bad_value("kv_protect_text", text, problem)
         sure += found
     return Found(merge(sure), merge(more))
+
+
+def _from_both_ends(text: bytes, needle: bytes, most: int) -> set[int]:
+    """Where the first `most` occurrences start, and the last `most`."""
+    first, last, start, end = list[int](), list[int](), 0, len(text)
+    while len(first) < most and (at := text.find(needle, start)) >= 0:
+        first.append(at)
+        start = at + len(needle)
+    while len(last) < most and (end := text.rfind(needle, start, end)) >= 0:
+        last.append(end)
+    return {*first, *last}
+
+
+def find_lines(tokenizer: Any, ids: Sequence[int], markers: Iterable[str]) -> Lines:
+    """Each marker, in any case of its ASCII letters, with the rest of its line. Never refuses."""
+    prompt = Spelt.of(vocabulary(tokenizer).spell(ids))
+    text = prompt.text.lower()
+    forms = {to_bytes(form).lower() for marker in markers for form in (marker, *_rewritten(marker))}
+    counts = {form: count for form in forms if (count := text.count(form))}
+    total = sum(counts.values())
+    most = total if total <= MAX_OCCURRENCES else max(MAX_OCCURRENCES // (2 * len(counts)), 1)
+    spans = []
+    for form in counts:
+        starts = list(_from_both_ends(text, form, most))
+        found = prompt.overlapping(starts, len(form))
+        limits = prompt.bounds[[min(end + LINE_TOKENS, len(ids)) for _, end in found]].tolist()
+        ends = [
+            limit if (newline := text.find(b"\n", start + len(form), limit)) < 0 else newline
+            for start, limit in zip(starts, limits, strict=True)
+        ]
+        spans += zip(prompt.within(starts), prompt.before(ends), strict=True)
+    return Lines(tuple(sorted(spans)), total)
 
 
 def text_spans(tokenizer: Any, ids: Sequence[int], texts: Iterable[str]) -> list[Span]:

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from vllm_kvevict import policies
 from vllm_kvevict.errors import SettingError, bad_value
-from vllm_kvevict.planning.protection import Protection, Span, fill, merge
+from vllm_kvevict.planning.protection import Lines, Protection, Span, fill, merge
 from vllm_kvevict.planning.settings import DEFAULT_POLICY, DEFAULT_PROTECT, ServerSettings, Settings
 from vllm_kvevict.planning.timetable import Plan
 from vllm_kvevict.policies import History, Policy
@@ -43,6 +43,8 @@ class Prompt:
     """Finds the tokens that `protect_text` and `protect_roles` name."""
     locate_more: Callable[[Settings], Iterable[Span]] = lambda settings: ()
     """Further tokens that they cover, which stay as far as the capacity allows."""
+    locate_lines: Callable[[Settings], Lines] = lambda settings: Lines()
+    """Finds what `protect_after` names."""
 
     @property
     def max_tokens(self) -> int:
@@ -187,9 +189,10 @@ def _protection(asked: Settings, settings: Settings, capacity: int, prompt: Prom
     located = tuple(prompt.locate(settings))
     spans = merge([(0, prefix), tail, *(settings.protect_spans or ()), *located])
     if (needed := Protection(spans).num_fixed + suffix) <= capacity:
-        return Protection(
-            fill(spans, merge(prompt.locate_more(settings)), capacity - needed), suffix
-        )
+        lines, dropped = prompt.locate_lines(settings).within(min(capacity // 2, capacity - needed))
+        spans = merge([*spans, *lines])
+        room = capacity - Protection(spans).num_fixed - suffix
+        return Protection(fill(spans, merge(prompt.locate_more(settings)), room), suffix, dropped)
     sizes = {
         "protect": 2 * each_end,
         "protect_prefix": prefix,
@@ -198,7 +201,7 @@ def _protection(asked: Settings, settings: Settings, capacity: int, prompt: Prom
         "protect_spans": Protection(merge(settings.protect_spans or ())).num_fixed,
         **dict.fromkeys(("protect_roles", "protect_text"), Protection(merge(located)).num_fixed),
     }
-    named = [f"kv_{k}" for k, v in vars(settings).items() if k.startswith("protect_") and v]
+    named = [f"kv_{k}" for k, v in vars(settings).items() if v and k in sizes and k != "protect"]
     raise SettingError(
         _at_fault(asked, sizes, capacity // 4),
         f"protection ({', '.join([f'kv_protect={share:g}', *named])}) covers {needed} tokens, "

@@ -1,5 +1,6 @@
 """The positions that a request may never lose."""
 
+import bisect
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import inf
@@ -35,6 +36,34 @@ def fill(spans: tuple[Span, ...], more: tuple[Span, ...], room: int) -> tuple[Sp
     return merge([*spans, *added])
 
 
+def _size(spans: Iterable[Span]) -> int:
+    return sum(end - start for start, end in merge(spans))
+
+
+@dataclass(frozen=True)
+class Lines:
+    """What `kv_protect_after` found: each occurrence, with the rest of its line."""
+
+    spans: tuple[Span, ...] = ()
+    """In order, and perhaps overlapping. Of very many, only the first and the last."""
+    count: int = 0
+
+    def within(self, room: int) -> tuple[tuple[Span, ...], int]:
+        """As many from both ends as fit in `room` positions, and how many are not whole."""
+
+        def outer(count: int) -> tuple[Span, ...]:
+            return self.spans[: (count + 1) // 2] + self.spans[len(self.spans) - count // 2 :]
+
+        counts = range(1, len(self.spans) + 1)
+        whole = bisect.bisect(counts, room, key=lambda count: _size(outer(count)))
+        if whole >= len(ends := outer(min(len(self.spans), 2))):
+            return merge(outer(whole)), self.count - whole
+        # Not even the first and the last fit. Values begin their lines, so each keeps its start.
+        width = max(room // len(ends), room - sum(sorted(e - s for s, e in ends)[:-1]))
+        cut = [(start, min(end, start + width)) for start, end in ends]
+        return merge(cut), self.count - sum(span in ends for span in cut)
+
+
 @dataclass(frozen=True)
 class Found:
     """What was located in a prompt, as merged spans."""
@@ -43,13 +72,15 @@ class Found:
     """A request whose capacity cannot hold these is refused."""
     more: tuple[Span, ...] = ()
     """These stay as far as the capacity allows."""
+    lines: Lines = Lines()
 
     @property
     def all(self) -> tuple[Span, ...]:
         return merge([*self.sure, *self.more])
 
     def __add__(self, other: "Found") -> "Found":
-        return Found(merge([*self.sure, *other.sure]), merge([*self.more, *other.more]))
+        sure, more = merge([*self.sure, *other.sure]), merge([*self.more, *other.more])
+        return Found(sure, more, self.lines if self.lines.count else other.lines)
 
 
 @dataclass(frozen=True)
@@ -58,6 +89,8 @@ class Protection:
     """Fixed positions, as `merge` returns them."""
     suffix: int = 0
     """How many of the most recent positions stay, whichever they are at the time."""
+    lines_dropped: int = 0
+    """Occurrences of `kv_protect_after` that did not fit."""
 
     @property
     def prefix(self) -> int:

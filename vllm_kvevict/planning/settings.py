@@ -44,6 +44,9 @@ class Settings:
     window: int | None = _setting(values.whole(0), "the policy's own recent window")
     pool: int | None = _setting(values.whole(1, 1024), "the policy's pooling width")
     delay: int | None = _setting(values.whole(0), "output tokens before the prompt is cut")
+    protect_after: tuple[str, ...] | None = _setting(
+        values.texts, "a string that stays with the rest of its line; may be repeated"
+    )
 
     def over(self, defaults: "Settings") -> "Settings":
         """These settings, with `defaults` wherever they are silent."""

@@ -21,6 +21,7 @@ class Usage:
     evicted_tokens: int
     peak_tokens: int
     delay: int = 0
+    protect_after_dropped: int = 0
 
     def block(self) -> dict[str, object]:
         """As a response has it: a key with a default is there only if it says something."""
@@ -37,6 +38,7 @@ class Usage:
             self.evicted_tokens + other.evicted_tokens,
             self.peak_tokens + other.peak_tokens,
             max(self.delay, other.delay),
+            self.protect_after_dropped + other.protect_after_dropped,
         )
 
 
@@ -186,6 +188,7 @@ class Plan:
             evicted_tokens=evicted,
             peak_tokens=self.peak(num_tokens),
             delay=self.delay,
+            protect_after_dropped=self.protection.lines_dropped,
         )
 
 

@@ -144,6 +144,7 @@ def _plan(
         can_probe=not (source.has_media or source.embeds is not None or scored or model.is_hybrid),
         locate=lambda settings: find(settings).sure,
         locate_more=lambda settings: find(settings).more,
+        locate_lines=lambda settings: find(settings).lines,
     )
     engine = limits(config, server)
     plan = plan_request(asked, server, engine, prompt)

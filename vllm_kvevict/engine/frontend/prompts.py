@@ -13,7 +13,7 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm_kvevict.engine.config import is_on
 from vllm_kvevict.engine.frontend import exchange
 from vllm_kvevict.errors import bad_value
-from vllm_kvevict.planning.locate import Budget, find_texts
+from vllm_kvevict.planning.locate import Budget, find_lines, find_texts
 from vllm_kvevict.planning.marks import PART_KEYS
 from vllm_kvevict.planning.protection import Found, Span
 from vllm_kvevict.planning.roles import find_roles
@@ -118,7 +118,7 @@ async def _locate_off_loop(renderer: BaseRenderer, prompts: list[Json]) -> None:
         if len(settings.protect_spans or ()) * len(prompts) > budget.left:
             problem = f"at most {budget.left} spans in a request, counting each prompt's"
             raise bad_value("kv_protect_spans", settings.protect_spans, problem)
-        if settings.protect_text or settings.protect_roles:
+        if settings.protect_text or settings.protect_roles or settings.protect_after:
             http.found = await asyncio.to_thread(locate_all)
 
 
@@ -126,22 +126,24 @@ def find(
     renderer: BaseRenderer, source: Source, settings: Settings, asked: Settings, budget: Budget
 ) -> Found:
     """The tokens that `settings` protects by text or role. `asked` is the request's own part."""
-    texts, roles = settings.protect_text, settings.protect_roles
+    texts, roles, markers = settings.protect_text, settings.protect_roles, settings.protect_after
     if roles and source.chat is None:
         if asked.protect_roles:
             raise bad_value("kv_protect_roles", list(roles), "works only on chat-style routes")
         roles = None  # a server's default does not apply to plain completions
-    if not texts and not roles:
-        return Found()
     if (tokenizer := renderer.tokenizer) is None or source.embeds is not None:
-        name, value = ("kv_protect_text", texts) if texts else ("kv_protect_roles", roles)
-        problem = "needs a tokenizer and a prompt of tokens. Use kv_protect_spans"
-        raise bad_value(name, list(value or ()), problem)
+        for name, value in (("text", texts), ("roles", roles), ("after", asked.protect_after)):
+            if value:
+                problem = "needs a tokenizer and a prompt of tokens. Use kv_protect_spans"
+                raise bad_value(f"kv_protect_{name}", list(value), problem)
+        return Found()
     ids = source.token_ids or []
-    if (key := (texts, roles, len(ids))) not in source.found:
+    if (key := (texts, roles, markers, len(ids))) not in source.found:
         found = find_texts(tokenizer, ids, texts, budget) if texts else Found()
         if roles and source.chat:
             found += _find_roles(renderer, source.chat, ids, roles)
+        if markers:
+            found += Found(lines=find_lines(tokenizer, ids, markers))
         source.found[key] = found
     return source.found[key]
 
