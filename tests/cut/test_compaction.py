@@ -80,6 +80,7 @@ def test_for_any_scores_the_protected_survive_with_their_own_keys_and_values(
             compactor.run([PagedTask(held, cut, [pages], [], cut, targets and [targets])])
             pages = targets or pages
 
+            assert vars(held)["rows"].numel() == LAYERS * HEADS * capacity, "stored with padding"
             real = held.positions >= 0
             wanted = {0, 1, 2, *range(start, start + 4), *range(cut - protection.suffix, cut)}
             assert all(wanted <= set(head) for head in held.positions.flatten(0, 1).tolist())

@@ -50,14 +50,13 @@ class Compactor:
             alike[task.shape()].append(task)
         for group in alike.values():
             size = max(self.cache.tile_size // self._floats_to_score(group[0]), 1)
-            size = 1 if group[0].uneven else size
             for first in range(0, len(group), size):
                 _Batch(self, group[first : first + size]).run()
 
     def _floats_to_score(self, task: PagedTask) -> int:
         """The size of one layer's keys, or of its queries if those are more."""
         queries = task.query_rows and len(task.query_rows) * self.output_metric.shape[2]
-        return max(task.num_entries, queries or 0) * self.cache.kv_heads * self.cache.head_size
+        return max(task.longest_head, queries or 0) * self.cache.kv_heads * self.cache.head_size
 
 
 def _stack(tensors: Sequence[Tensor | None]) -> Tensor | None:
@@ -112,6 +111,8 @@ class _Batch:
                 setattr(task.held, name, own)
         for task in self.tasks:
             task.held.cut = task.cut
+            if task.uneven:
+                task.held.pack()
 
     def _accumulate(self, layers: slice) -> None:
         accumulate = policies.get(self.task.held.plan.policy).accumulate

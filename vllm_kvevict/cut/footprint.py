@@ -84,9 +84,7 @@ class Footprint:
 
     def reserved_bytes(self, pool_tokens: int) -> int:
         """Kept free for cuts: their scratch, and their notes on a pool full of survivors."""
-        # Under an uneven policy a request's notes are padded to its longest head.
-        padding = max(self.kv_heads, 2) if self.uneven else 1
-        entries = pool_tokens * self.layers * self.kv_heads * padding
+        entries = pool_tokens * self.layers * self.kv_heads
         return self.scratch_bytes(pool_tokens) + STATE_BYTES_PER_ENTRY * entries
 
     def pool_within(self, budget: int, *beside: Callable[[int], int]) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from vllm_kvevict import policies
@@ -16,6 +17,24 @@ Pages = Sequence[Sequence[int]]
 """A request's page table in each KV cache group."""
 
 
+class _Note:
+    """A field of `Held` that `Held.pack` stores flat. It is padded again when it is read."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __set__(self, held: "Held", note: Tensor | None) -> None:
+        vars(held)[self.name] = note
+
+    def __get__(self, held: "Held | None", owner: type) -> Tensor | None:
+        note: Tensor | None = vars(held)[self.name] if held else None
+        if held is None or note is None or note.ndim > 1:
+            return note
+        real = torch.arange(-held.width, 0, device=note.device) >= -held.counts()[..., None]
+        padding = note.new_full((1,), -1) if self.name == "positions" else note[:1]
+        return padding.expand_as(real).masked_scatter(real, note)
+
+
 @dataclass
 class Held:
     """What a request kept at its last cut: `[layers, kv_heads, tokens]`, oldest first."""
@@ -23,17 +42,32 @@ class Held:
     plan: Plan
     seed: int = 0
     cut: int = 0
-    positions: Tensor | None = None
-    rows: Tensor | None = None
-    memory: Tensor | None = None
+    positions: _Note = _Note()  # noqa: RUF009
+    rows: _Note = _Note()  # noqa: RUF009
+    memory: _Note = _Note()  # noqa: RUF009
     """Also covers entries added since the cut, as far as the policy has accumulated."""
     fixed: Tensor | None = field(default=None, repr=False)
     """`[positions]`: whether each is in a protected span. The last is always false."""
 
+    def __post_init__(self) -> None:
+        self.width = 0
+        """Once packed, the longest head's count."""
+        self._counts: Tensor | None = None
+
     def counts(self) -> Tensor:
         """`[layers, kv_heads]`"""
-        assert self.positions is not None
-        return (self.positions >= 0).sum(-1)
+        positions = vars(self)["positions"]
+        return (positions >= 0).sum(-1) if self._counts is None else self._counts
+
+    def pack(self) -> None:
+        """Drop the padding after an uneven cut, so that notes take what an even request's do."""
+        notes = vars(self)
+        real = notes["positions"] >= 0
+        self._counts, self.width = real.sum(-1), real.shape[-1]
+        places = real.flatten().nonzero()[:, 0]
+        for name in ("positions", "rows", "memory"):
+            if notes[name] is not None:
+                notes[name] = notes[name].flatten()[places]
 
     @property
     def num_kept(self) -> int:
@@ -62,6 +96,10 @@ class PagedTask:
         return self.held.num_kept + self.end - self.held.cut
 
     @property
+    def longest_head(self) -> int:
+        return (self.held.width or self.held.num_kept) + self.end - self.held.cut
+
+    @property
     def capacity(self) -> int:
         """The entries that the cut leaves, or the plan's capacity if there is none."""
         return self.held.plan.kept(self.cut) if self.cut else self.held.plan.capacity
@@ -81,8 +119,10 @@ class PagedTask:
     def shape(self) -> tuple[object, ...]:
         """Tasks of one shape run as one batch."""
         held, plan = self.held, self.held.plan
+        if self.uneven:
+            return (id(self),)
         sizes = [t.shape if t is not None else None for t in (held.positions, held.memory)]
-        ending = (self.end - self.cut if self.cut else None, self.uneven, self.targets is None)
+        ending = (self.end - self.cut if self.cut else None, self.targets is None)
         counts = (self.num_entries, len(self.query_rows), self.new_queries, len(self.pages[0]))
         policy = (plan.policy, self.policy.name, plan.num_queries, plan.pool)
         return (*policy, self.capacity, *sizes, *ending, *counts)

@@ -82,7 +82,7 @@ def find_lines(tokenizer: Any, ids: Sequence[int], markers: Iterable[str]) -> Li
     counts = {form: count for form in forms if (count := text.count(form))}
     total = sum(counts.values())
     most = total if total <= MAX_OCCURRENCES else max(MAX_OCCURRENCES // (2 * len(counts)), 1)
-    spans = []
+    spans = list[Span]()
     for form in counts:
         starts = list(_from_both_ends(text, form, most))
         found = prompt.overlapping(starts, len(form))
