@@ -187,3 +187,15 @@ def test_a_head_that_a_policy_would_leave_empty_keeps_its_best_entry():
     )
     assert (chosen.positions >= 0).sum(-1).tolist() == [[[1, 6, 2]]]
     assert chosen.positions[0, 0, 0, -1] == 7
+
+
+def test_rkv_seeks_a_keys_like_in_tiles_and_only_among_the_newest(monkeypatch):
+    keys = torch.randn(2, 40, 3, generator=torch.Generator().manual_seed(0))
+    monkeypatch.setattr(policies.rkv, "SEARCHED", 5)
+    cosines = torch.cosine_similarity(keys[:, :, None], keys[:, None], dim=-1)
+    cosines.diagonal(0, 1, 2).zero_()
+    for row in cosines.flatten(0, 1):
+        row[max((j for j in range(35, 40) if row[j] > 0.5), default=0)] = 0
+    for tile_size in (30, 2**20):
+        found = policies.rkv._redundancy(keys, tile_size)
+        torch.testing.assert_close(found, cosines.mean(1).softmax(-1))

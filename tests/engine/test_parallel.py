@@ -44,10 +44,10 @@ def ask(client, prompt, fields):
 @pytest.mark.parametrize(
     ("flags", "left_out"),
     [
-        ("-tp 2", "adakv"),  # its heads compete within a rank, and here each rank has one
+        ("-tp 2", None),
         ("-pp 2", "pyramidkv"),
         ("-dp 2", None),
-        pytest.param("-tp 2 --distributed-executor-backend ray", "adakv", marks=pytest.mark.slow),
+        pytest.param("-tp 2 --distributed-executor-backend ray", None, marks=pytest.mark.slow),
     ],
 )
 def test_a_mixed_batch_matches_the_masked_reference(tiny, env, flags, left_out):
@@ -57,7 +57,7 @@ def test_a_mixed_batch_matches_the_masked_reference(tiny, env, flags, left_out):
     with processes.server(tiny(), *flags.split(), env=env) as client:
         with ThreadPoolExecutor(len(cases)) as pool:
             results = list(pool.map(lambda case: ask(client, *case), cases))
-        reference.check(tiny(), cases, results)
+        reference.check(tiny(), cases, results, ranks=(1 + ("-pp" in flags), 1 + ("-tp" in flags)))
         # With -dp 2 there are two engines, and two API servers that each count their own requests.
         evicted = sum(result.kv_eviction.get("evicted_tokens", 0) for result in results)
         for _ in range(4):

@@ -4,8 +4,9 @@ It shares no code with the product. It keeps every key, and walks through the to
 """
 
 import functools
+import itertools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 import transformers
@@ -24,8 +25,8 @@ class Rules:
     prompt: int
     seed: int = 0
     can_probe: bool = True
-    kept: dict = field(default_factory=dict)
-    """By layer: each head's positions after the last cut."""
+    ranks: tuple = (1, 1)
+    """Pipeline stages, and tensor-parallel ranks."""
 
     def __post_init__(self):
         get = self.fields.get
@@ -52,6 +53,7 @@ class Rules:
             self.window = min(self.window, 16)
         undelayed = self.prompt if self.prompt > self.capacity else self.capacity + self.interval
         self.first_late = max(undelayed, self.prompt + get("kv_delay", 0))
+        self.look = None
         self.recent = max(self.window, get("kv_protect_suffix", ends))
 
     def is_cut(self, count):
@@ -61,37 +63,22 @@ class Rules:
 
 
 def _attention(module, query, key, value, attention_mask, scaling, rules, order, layers, **kwargs):
-    """`order` lists (position, is_probe). Probes lie in the sequence, unseen by real tokens."""
+    """For the tokens since the last cut. `order` lists (position, is_probe) for all so far."""
     q, k, v = query[0].double(), key[0].double(), value[0].double()
     q = (q * scaling).unflatten(0, (len(k), -1))
     window = kwargs.get("sliding_window")
     positions = [position for position, _ in order]
-    heads = [methods.Head(q[h], k[h], v[h], positions) for h in range(len(k))]
     projection = module.o_proj.weight.double().unflatten(1, (len(k), q.shape[1], -1))
-    evicts = module.layer_idx in layers
-    out = torch.zeros_like(q)
-    for t, (position, is_probe) in enumerate(order):
-        for h, head in enumerate(heads):
-            head.held.append(t)
-            if not evicts:
-                head.held = [
-                    i
-                    for i in head.held
-                    if order[i][1] or positions[i] > position - window - is_probe * PROBE
-                ]
-            seen = [i for i in head.held if evicts or positions[i] > position - window]
-            weights = (q[h, :, t] @ k[h, seen].T).softmax(-1)
-            out[h, :, t] = weights @ v[h, seen]
+    heads = layers.setdefault(module.layer_idx, list(map(methods.Head, projection.unbind(1))))
+    out, first = torch.zeros_like(q), len(order) - k.shape[1]
+    for h, head in enumerate(heads):
+        head.extend(q[h], k[h], v[h], positions)
+        for t, (position, _) in enumerate(order[first:]):
+            head.held.append(first + t)
+            seen = [i for i in head.held if not window or positions[i] > position - window]
+            weights = (q[h, :, t] @ head.k[seen].T).softmax(-1)
+            out[h, :, t] = weights @ head.v[seen]
             head.observe(seen, weights.mean(0), position, position >= rules.prompt)
-        probing = t + 1 < len(order) and order[t + 1][1]
-        count = position + 1 - (rules.probe if is_probe else 0)
-        if not probing and rules.is_cut(count):
-            if evicts:
-                layer = (layers.index(module.layer_idx), len(layers))
-                methods.cut(rules, heads, count, layer, projection)
-                rules.kept[module.layer_idx] = [[positions[i] for i in h.held] for h in heads]
-            for head in heads:
-                head.held = [i for i in head.held if not order[i][1]]
     return out.flatten(0, 1).transpose(0, 1)[None].to(query.dtype), None
 
 
@@ -111,23 +98,28 @@ def logprobs(path, prompt, output, rules):
     ids = [*prompt, *output[:-1]]
     if not rules.fields or rules.policy == "none":
         return load(path, "eager")(torch.tensor([ids])).logits[0, -len(output) :].log_softmax(-1)
-    model, tokens, order = load(path), [], []
-    for position, token in enumerate(ids):
-        tokens.append(token)
-        order.append((position, False))
-        if position + 1 in rules.early and rules.probe:
-            tokens += prompt[-PROBE:]
-            order += [(position + 1 + i, True) for i in range(PROBE)]
+    model, order, layers, logits = load(path), [], {}, []
     kinds = getattr(model.config, "layer_types", None) or [""] * model.config.num_hidden_layers
-    logits = model(
-        torch.tensor([tokens]),
-        position_ids=torch.tensor([[position for position, _ in order]]),
-        use_cache=False,
-        rules=rules,
-        order=order,
-        layers=[i for i, kind in enumerate(kinds) if kind != "sliding_attention"],
-    ).logits
-    return logits[0, -len(output) :].log_softmax(-1)
+    stops = [n for n in range(1, len(ids)) if rules.is_cut(n) or n == rules.look]
+    for start, count in itertools.pairwise([0, *stops, len(ids)]):
+        probe = prompt[-PROBE:] if count in rules.early and rules.probe else []
+        positions = range(start, count + len(probe))
+        order += [(position, position >= count) for position in positions]
+        found = model(
+            torch.tensor([ids[start:count] + probe]),
+            position_ids=torch.tensor([positions]),
+            use_cache=False,
+            rules=rules,
+            order=order,
+            layers=layers,
+        )
+        logits.append(found.logits[0, : count - start])
+        evicting = [layers[i] for i, kind in enumerate(kinds) if kind != "sliding_attention"]
+        if count in stops:
+            methods.cut(rules, evicting, count)
+        for head in itertools.chain(*layers.values()):
+            head.held = [i for i in head.held if not order[i][1]]
+    return torch.cat(logits)[-len(output) :].log_softmax(-1)
 
 
 def error(path, result, fields, **options):

@@ -5,17 +5,23 @@ from collections import defaultdict
 import torch
 
 WINDOWS = {"snapkv": 32, "adakv": 32, "pyramidkv": 32, "restkv": 32, "tova": 1, "quest": 16}
-POOLS = {"snapkv": 17, "adakv": 17, "pyramidkv": 17, "restkv": 17}
+WINDOWS |= {"rkv": 8}
+POOLS = {"snapkv": 17, "adakv": 17, "pyramidkv": 17, "restkv": 17, "rkv": 7}
 
 
 class Head:
     """One KV head. Entries are named by their index in the sequence."""
 
-    def __init__(self, q, k, v, positions):
-        self.q, self.k, self.v, self.positions = q, k, v, positions
-        self.held = []
-        self.total = torch.zeros(len(k), dtype=torch.float64)
-        self.used = torch.tensor(positions)
+    def __init__(self, projection):
+        self.projection, self.held = projection, []
+        self.q = self.k = self.v = self.total = torch.zeros(0, dtype=torch.float64)
+        self.used = torch.zeros(0, dtype=torch.int64)
+
+    def extend(self, q, k, v, positions):
+        self.q, self.positions = torch.cat([self.q, q], 1), positions
+        self.k, self.v = torch.cat([self.k, k]), torch.cat([self.v, v])
+        self.total = torch.cat([self.total, torch.zeros(len(k))])
+        self.used = torch.cat([self.used, torch.tensor(positions[-len(k) :])])
 
     def observe(self, seen, weights, position, is_output):
         self.total[seen] += weights
@@ -53,6 +59,17 @@ def restkv(rules, head, projection, **_):
     return _pooled(scores, count, rules.pool, lambda near: sum(near) / len(near))
 
 
+def rkv(rules, head, **_):
+    count, keys = max(rules.window, 1), head.k[head.held]
+    logits = head.q[:, head.held[-count:]] @ keys[:-count].T
+    importance = [*logits.amax(0).softmax(-1).mean(0).tolist(), *[0] * count]
+    cosines = torch.cosine_similarity(keys[:, None], keys[None], dim=-1).fill_diagonal_(0)
+    for row in cosines:
+        row[max((row > 0.5).nonzero().flatten().tolist(), default=0)] = 0
+    importance = torch.tensor(_pooled(importance, count, rules.pool, max), dtype=torch.float64)
+    return (0.1 * importance - 0.9 * cosines.mean(0).softmax(0)).tolist()
+
+
 def quest(head, **_):
     pages = defaultdict(list)
     for i in head.held:
@@ -82,6 +99,7 @@ SCORES = {
     "adakv": snapkv,
     "pyramidkv": snapkv,
     "restkv": restkv,
+    "rkv": rkv,
     "quest": quest,
     "keydiff": keydiff,
     "tova": lambda heads, **_: sum(h.attention(1).sum((0, 1)) for h in heads).tolist(),
@@ -94,43 +112,51 @@ SCORES = {
 }
 
 
-def _pyramid(rules, num_forced, grown, num_layers, state):
+def _pyramid(capacity, num_forced, held):
     """Hand out the unprotected entries one by one, each to the layer furthest below its share."""
-    held = [count + grown for count in state.get("counts", [0] * num_layers)]
-    shares = [39 - 38 * layer / max(num_layers - 1, 1) for layer in range(num_layers)]
-    counts = [max(num_forced, 1)] * num_layers
-    while sum(counts) < rules.capacity * num_layers:
-        open_layers = [layer for layer in range(num_layers) if counts[layer] < held[layer]]
+    shares = [39 - 38 * layer / max(len(held) - 1, 1) for layer in range(len(held))]
+    counts = [max(num_forced, 1)] * len(held)
+    while sum(counts) < capacity * len(held):
+        open_layers = [layer for layer in range(len(held)) if counts[layer] < held[layer]]
         counts[max(open_layers, key=lambda i: shares[i] / (counts[i] - num_forced + 0.5))] += 1
-    state["counts"] = counts
     return counts
 
 
-def cut(rules, heads, count, layer, projection):
+def _compete(heads, capacity, sure):
+    """Each head keeps `sure` entries. The rest go to the best, and of equals to the first head."""
+    rest = [(entry, h) for h, head in enumerate(heads) for entry in head.ranking[sure:]]
+    rest.sort(key=lambda e: (-e[0][0], 0 if e[0][0] else -e[0][1], e[1]))
+    winners = [h for _, h in rest[: (capacity - sure) * len(heads)]]
+    for h, head in enumerate(heads):
+        head.keeps = sure + winners.count(h)
+
+
+def _parts(items, count):
+    size = -(-len(items) // count)
+    return [items[first : first + size] for first in range(0, len(items), size)]
+
+
+def cut(rules, layers, count):
     early = count < rules.prompt
     policy = "keydiff" if early and rules.asks and not rules.probe else rules.policy
-    rankings = []
-    for h, head in enumerate(heads):
-        scores = SCORES[policy](rules=rules, head=head, heads=heads, projection=projection[:, h])
-        entries = [
-            (position in rules.fixed or position >= count - rules.recent, score, i, h)
-            for i, score in zip(head.held, scores, strict=True)
-            if (position := head.positions[i]) < count
-        ]
-        rankings.append(sorted(entries, reverse=True))
-    counts = [rules.carried if early else rules.capacity] * len(heads)
+    for heads in layers:
+        for head in heads:
+            scores = SCORES[policy](rules=rules, head=head, heads=heads, projection=head.projection)
+            entries = [
+                (position in rules.fixed or position >= count - rules.recent, score, i)
+                for i, score in zip(head.held, scores, strict=True)
+                if (position := head.positions[i]) < count
+            ]
+            head.ranking = sorted(entries, reverse=True)
+            head.keeps = rules.carried if early else rules.capacity
     if policy == "adakv" and not early:
-        sure = rules.capacity // 5
-        rest = sorted(
-            (entry for ranking in rankings for entry in ranking[sure:]),
-            key=lambda e: (-e[0], 0 if e[0] else -e[1], e[3]),
-        )
-        winners = [h for *_, h in rest[: (rules.capacity - sure) * len(heads)]]
-        counts = [sure + winners.count(h) for h in range(len(heads))]
+        for part in (part for heads in layers for part in _parts(heads, rules.ranks[1])):
+            _compete(part, rules.capacity, rules.capacity // 5)
     if policy == "pyramidkv" and not early:
-        state = vars(heads[0]).setdefault("pyramid", {})
-        grown = rules.interval if state else len(rankings[0])
-        num_forced = sum(forced for forced, *_ in rankings[0])
-        counts = [_pyramid(rules, num_forced, grown, layer[1], state)[layer[0]]] * len(heads)
-    for head, ranking, kept in zip(heads, rankings, counts, strict=True):
-        head.held = sorted(i for _, _, i, _ in ranking[:kept])
+        num_forced = sum(forced for forced, *_ in layers[0][0].ranking)
+        counts = _pyramid(rules.capacity, num_forced, [len(heads[0].ranking) for heads in layers])
+        for heads, keeps in zip(layers, counts, strict=True):
+            for head in heads:
+                head.keeps = keeps
+    for head in (head for heads in layers for head in heads):
+        head.held = sorted(i for *_, i in head.ranking[: head.keeps])

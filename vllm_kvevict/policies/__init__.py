@@ -15,6 +15,7 @@ from vllm_kvevict.policies.pyramidkv import PyramidKV
 from vllm_kvevict.policies.quest import Quest
 from vllm_kvevict.policies.random import Random
 from vllm_kvevict.policies.restkv import ReSTKV
+from vllm_kvevict.policies.rkv import RKV
 from vllm_kvevict.policies.snapkv import SnapKV
 from vllm_kvevict.policies.streaming import Streaming
 from vllm_kvevict.policies.tova import TOVA
@@ -23,7 +24,10 @@ __all__ = ["NONE", "Entries", "History", "Policy", "canonical", "get", "registry
 
 NONE = "none"
 ENTRY_POINT_GROUP = "vllm_kvevict.policies"
-BUILT_IN = (SnapKV, AdaKV, PyramidKV, ReSTKV, H2O, TOVA, Quest, KeyDiff, LRU, Streaming, Random)
+BUILT_IN = (
+    *(SnapKV, AdaKV, PyramidKV, ReSTKV, H2O, TOVA, Quest, KeyDiff, LRU, Streaming, Random),
+    *(RKV,),
+)
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,61 @@
+"""R-KV: https://arxiv.org/abs/2505.24133"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vllm_kvevict.policies.base import Policy
+from vllm_kvevict.policies.entries import Entries
+
+IMPORTANCE = 0.1
+"""Its weight. Redundancy has the rest."""
+ALIKE = 0.5
+"""The cosine above which two keys count as alike."""
+SEARCHED = 4096
+"""A key's latest like is sought among this many of the newest, or a cut would be quadratic."""
+
+
+class RKV(Policy):
+    name = "rkv"
+    summary = "what the recent window attends to, unless other keys repeat it"
+    window = 8
+    pool = 7
+
+    def num_queries(self, window: int) -> int:
+        return max(window, 1)
+
+    def score(self, entries: Entries) -> Tensor:
+        redundancy = _redundancy(entries.keys, entries.cache.tile_size)
+        return IMPORTANCE * _importance(entries) - (1 - IMPORTANCE) * redundancy
+
+
+def _importance(entries: Entries) -> Tensor:
+    """Each query's softmax over the older entries, of the largest logit in its group."""
+    count, older = entries.num_queries, entries.keys[..., : -entries.num_queries, :]
+    total = older.new_zeros(older.shape[:-1])
+    step = max(entries.cache.tile_size // (total.numel() * entries.queries.shape[-3]), 1)
+    for queries in entries.queries.split(step, -2):
+        logits = (queries.flatten(-3, -2) @ older.mT).unflatten(-2, queries.shape[-3:-1])
+        total += logits.amax(-3).softmax(-1).sum(-2)
+    padded = F.pad(total.flatten(0, -2), (entries.pool // 2, (entries.pool - 1) // 2))
+    return F.pad(F.max_pool1d(padded, entries.pool, stride=1).view_as(total) / count, (0, count))
+
+
+def _redundancy(keys: Tensor, tile_size: int) -> Tensor:
+    """A softmax of each key's mean cosine with the others, less those whose latest like it is."""
+    keys, length = F.normalize(keys, dim=-1), keys.shape[-2]
+    totals = (keys @ keys.sum(-2)[..., None]).squeeze(-1) - torch.linalg.vector_norm(keys, dim=-1)
+    oldest = max(length - SEARCHED, 0)
+    indices = torch.arange(oldest, length, dtype=torch.float32, device=keys.device)
+    step = max(tile_size // keys[..., oldest:, 0].numel(), 1)
+    for first in range(0, length, step):
+        some = keys[..., first : first + step, :]
+        cosines = some @ keys[..., oldest:, :].mT
+        cosines.diagonal(first - oldest, -2, -1).zero_()
+        # As in the authors' code, the first key stands in where none is alike.
+        latest = cosines.gt_(ALIKE).mul_(indices).amax(-1).long()
+        spared = (some * keys.gather(-2, latest[..., None].expand_as(some))).sum(-1)
+        if first == 0:
+            spared[..., 0] *= latest[..., 0] != 0  # its cosine with itself was never counted
+        totals.scatter_add_(-1, latest, -spared)
+    return (totals / length).softmax(-1)
