@@ -22,9 +22,9 @@ KERNELS = {
     triton_uneven.uneven_attention: UNEVEN | {"BLOCK_G": 16, "BLOCK_D": 128, "BLOCK_N": 32},
 }
 TYPES = dict.fromkeys(("rows", "source", "target", "origins", "extents", "tokens"), "*i64")
-TYPES["columns"] = "*i64"
+TYPES["columns"] = TYPES["seen"] = "*i64"
 TYPES |= {"data": "*bf16", "query": "*bf16", "table": "*i32", "scale": "fp32"}
-TYPES |= dict.fromkeys(("queries", "norms", "out"), "*fp32")
+TYPES |= dict.fromkeys(("queries", "norms", "out", "largest"), "*fp32")
 SMALLEST_SHARED_MEMORY = 99 << 10  # sm_86 and sm_89
 
 

@@ -62,21 +62,27 @@ class PagedCache:
         return self.entry.values(functools.partial(self._read, rows))
 
     def attention(
-        self, queries: Tensor, keys: Tensor, absent: Tensor | None
+        self, queries: Tensor, keys: Tensor, absent: Tensor | None, seen: Tensor | None = None
     ) -> Iterator[tuple[int, Tensor]]:
         """Exact causal attention, a few queries at a time so that memory stays bounded.
 
         `queries` `[..., group, queries, head_size]` are those of the last of the `keys`
         `[..., tokens, head_size]`. Yields the index of a tile's first query, and its weights
-        `[..., group, tile, tokens]`.
+        `[..., group, tile, tokens]`. If some queries' own entries are gone, `seen` `[..., queries]`
+        says how many of the keys precede each.
         """
         group, count = queries.shape[-3:-1]
         tile = max(self.tile_size // (keys.shape[:-1].numel() * group), 1)
         newest = torch.arange(count, device=self.device)
+        indices = torch.arange(keys.shape[-2], device=self.device) if seen is not None else newest
         for first in range(0, count, tile):
             some = queries[..., first : first + tile, :]
             logits = (some.flatten(-3, -2) @ keys.mT).unflatten(-2, (group, -1))
-            logits[..., -count:].masked_fill_(newest > newest[first:][:tile, None], -torch.inf)
+            if seen is None:
+                logits[..., -count:].masked_fill_(newest > newest[first:][:tile, None], -torch.inf)
+            else:
+                later = indices >= seen[..., None, first : first + tile, None]
+                logits.masked_fill_(later, -torch.inf)
             if absent is not None:
                 logits.masked_fill_(absent[..., None, None, :], -torch.inf)
             yield first, logits.softmax(-1)
@@ -87,6 +93,23 @@ class PagedCache:
         for _, weights in self.attention(queries, self.keys(rows).float(), absent):
             total += weights.flatten(-3, -2).sum(-2)
         return total / queries.shape[-3]
+
+    def attention_votes(
+        self, queries: Tensor, rows: Tensor, absent: Tensor | None, seen: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`attention_sum`, and the largest weight of any query. One that sees nothing gives none."""
+        total, largest = torch.zeros(2, *rows.shape, device=self.device)
+        for _, weights in self.attention(queries, self.keys(rows).float(), absent, seen):
+            weights = weights.flatten(-3, -2).nan_to_num_(0)
+            total += weights.sum(-2)
+            largest = torch.maximum(largest, weights.amax(-2))
+        return total / queries.shape[-3], largest
+
+    def value_norms(self, rows: Tensor, absent: Tensor | None, metric: Tensor) -> Tensor:
+        """Each value's length under `metric` `[layers, kv_heads, size, size]`, or 0 if absent."""
+        values = self.values(rows).float()
+        norms = (values @ metric).mul_(values).sum(-1).clamp_(min=0).sqrt_()
+        return norms if absent is None else norms.masked_fill_(absent, 0)
 
     def move(self, source: Tensor, target: Tensor, disjoint: bool = False) -> None:
         """Copy entries as if all were read before any is written.

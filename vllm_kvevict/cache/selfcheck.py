@@ -24,11 +24,17 @@ def disagreement(fast: type[PagedCache], like: PagedCache, group: int) -> float:
     places = torch.randperm(2 * ENTRIES, generator=generator).to(device).view(2, 1, -1)
     rows, others = 1 + places * (like.width // like.unit)
     absent = torch.arange(ENTRIES, device=device)[None] < 3
+    seen = torch.arange(QUERIES, device=device)[None] * (ENTRIES // (QUERIES - 1))
+    metric = torch.eye(like.head_size, device=device)[None] + 1
     results = []
     for kind in (PagedCache, fast):
         # The offset gives this pool the real one's unit, for which the kernels are specialized.
         cache = kind([flat.clone()[like.unit :].view(-1, 1, 1, like.width)])
-        sums = cache.attention_sum(queries / like.head_size**0.5, rows, absent)
+        scored = (queries / like.head_size**0.5, rows, absent)
+        norms = cache.value_norms(rows, absent, metric)
+        sums = torch.cat(
+            [cache.attention_sum(*scored), *cache.attention_votes(*scored, seen), norms]
+        )
         cache.move(rows, torch.where(absent, rows, others), disjoint=True)
         results.append((sums, cache.data))
     (sums, moved), (fast_sums, fast_moved) = results

@@ -18,15 +18,18 @@ SPLIT = 1024
 
 @triton.jit
 def _logits(
-    queries, keys, real, q, n, num_rows, num_queries, length,
+    queries, keys, real, seen, head, q, n, num_rows, num_queries, length,
     SIZE: tl.constexpr, BLOCK_D: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """`[q, n]`. The queries are those of the newest entries, once for each head of the group."""
     d = tl.arange(0, BLOCK_D)[None, :]
     query = tl.load(queries + q[:, None] * SIZE + d, (q[:, None] < num_rows) & (d < SIZE), 0)
     logits = tl.dot(query, tl.trans(keys), input_precision=PRECISION)
-    seen = real[None, :] & (n[None, :] <= (length - num_queries + q % num_queries)[:, None])
-    return tl.where(seen, logits, -1e30)
+    if seen is None:
+        ends = length - num_queries + 1 + q % num_queries
+    else:
+        ends = tl.load(seen + head * num_queries + q % num_queries).to(tl.int32)
+    return tl.where(real[None, :] & (n[None, :] < ends[:, None]), logits, -1e30)
 
 
 @triton.jit
@@ -40,7 +43,7 @@ def _keys(data, rows, n, length, UNIT: tl.constexpr, SIZE: tl.constexpr, BLOCK_D
 def normalizers(
     data, rows, queries, out, num_rows, num_queries, length,
     UNIT: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_Q: tl.constexpr,
-    BLOCK_N: tl.constexpr, PRECISION: tl.constexpr, SPLIT: tl.constexpr,
+    BLOCK_N: tl.constexpr, PRECISION: tl.constexpr, SPLIT: tl.constexpr, seen=None,
 ):  # fmt: skip
     """Each query's log-sum-exp over one split of a head's entries."""
     head, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -51,8 +54,9 @@ def normalizers(
         n = first + tl.arange(0, BLOCK_N)
         keys, real = _keys(data, rows, n, length, UNIT, SIZE, BLOCK_D)
         logits = _logits(
-            queries, keys, real, q, n, num_rows, num_queries, length, SIZE, BLOCK_D, PRECISION
-        )
+            queries, keys, real, seen, head, q, n, num_rows, num_queries, length,
+            SIZE, BLOCK_D, PRECISION,
+        )  # fmt: skip
         higher = tl.maximum(peak, tl.max(logits, 1))
         total = total * tl.exp(peak - higher) + tl.sum(tl.exp(logits - higher[:, None]), 1)
         peak = higher
@@ -64,21 +68,25 @@ def normalizers(
 def column_sums(
     data, rows, queries, norms, out, num_rows, num_queries, length,
     UNIT: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_Q: tl.constexpr,
-    BLOCK_N: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_N: tl.constexpr, PRECISION: tl.constexpr, seen=None, largest=None,
 ):  # fmt: skip
     """The attention that a block of a head's entries gets from all the queries."""
     head, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     keys, real = _keys(data, rows + head * length, n, length, UNIT, SIZE, BLOCK_D)
     queries += head * num_rows * SIZE
-    total = tl.zeros([BLOCK_N], tl.float32)
+    total, peak = tl.zeros([BLOCK_N], tl.float32), tl.zeros([BLOCK_N], tl.float32)
     for first in range(0, num_rows, BLOCK_Q):
         q = first + tl.arange(0, BLOCK_Q)
         logits = _logits(
-            queries, keys, real, q, n, num_rows, num_queries, length, SIZE, BLOCK_D, PRECISION
-        )
+            queries, keys, real, seen, head, q, n, num_rows, num_queries, length,
+            SIZE, BLOCK_D, PRECISION,
+        )  # fmt: skip
         norm = tl.load(norms + head * num_rows + q, q < num_rows, 1e30)
-        total += tl.sum(tl.exp(logits - norm[:, None]), 0)
+        weights = tl.exp(logits - tl.maximum(norm, -1e29)[:, None])  # a query may see nothing
+        total, peak = total + tl.sum(weights, 0), tl.maximum(peak, tl.max(weights, 0))
     tl.store(out + head * length + n, total, n < length)
+    if largest is not None:
+        tl.store(largest + head * length + n, peak, n < length)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -108,17 +116,33 @@ class TritonCache(PagedCache):
         return {"UNIT": self.unit, "WIDTH": self.width, **blocks}
 
     def attention_sum(self, queries: Tensor, rows: Tensor, absent: Tensor | None) -> Tensor:
+        return self._attend(queries, rows, absent, None, None)
+
+    def attention_votes(
+        self, queries: Tensor, rows: Tensor, absent: Tensor | None, seen: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        largest = queries.new_empty(rows.shape)
+        return self._attend(queries, rows, absent, seen.contiguous(), largest), largest
+
+    def _attend(
+        self,
+        queries: Tensor,
+        rows: Tensor,
+        absent: Tensor | None,
+        seen: Tensor | None,
+        largest: Tensor | None,
+    ) -> Tensor:
         rows = (rows if absent is None else rows.masked_fill(absent, -1)).contiguous()
         (group, count, _), length = queries.shape[-3:], rows.shape[-1]
         heads, splits = rows.numel() // length, triton.cdiv(length, SPLIT)
         inputs, sizes = (self.data, rows, queries.contiguous()), (group * count, count, length)
-        constants = self.scoring_constants()
+        constants = self.scoring_constants() | {"seen": seen}
         partial = queries.new_empty(heads, splits, group * count)
         grid = (heads, splits, triton.cdiv(group * count, constants["BLOCK_Q"]))
         normalizers[grid](*inputs, partial, *sizes, SPLIT=SPLIT, **constants, num_stages=1)
         out = queries.new_empty(rows.shape)
         column_sums[heads, triton.cdiv(length, BLOCK_N)](
-            *inputs, partial.logsumexp(1), out, *sizes, **constants, num_stages=1
+            *inputs, partial.logsumexp(1), out, *sizes, **constants, largest=largest, num_stages=1
         )
         return out.div_(group)
 

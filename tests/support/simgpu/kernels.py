@@ -17,6 +17,12 @@ def compare(kind, dtype, size, group, queries, length, token_major):
     for absent in (None, torch.arange(length) < torch.randint(length - queries + 1, (1, 2, 2, 1))):
         sums = [cache.attention_sum(query, rows, absent) for cache in (plain, fast)]
         torch.testing.assert_close(*sums, rtol=1e-4, atol=1e-6)
+        seen = torch.randint(length + 1, (1, 2, 2, queries)).sort().values
+        votes = [cache.attention_votes(query, rows, absent, seen) for cache in (plain, fast)]
+        torch.testing.assert_close(*votes, rtol=1e-4, atol=1e-6)
+        metric = (root := torch.randn(2, 2, size, size)) @ root.mT
+        norms = [cache.value_norms(rows, absent, metric) for cache in (plain, fast)]
+        torch.testing.assert_close(*norms, rtol=1e-4, atol=1e-6)
     source, target = rows[..., : length // 2], rows[..., length - length // 2 :].clone()
     target[..., ::3] = source[..., ::3]
     before = plain.data.clone()
