@@ -58,7 +58,7 @@ def _cases(config: Any) -> dict[str, dict[str, Any]]:
     cases: dict[str, dict[str, Any]] = {policies.NONE: {}}
     for name, policy in policies.registry().items():
         if (can.uneven or not policy.uneven) and not (
-            policy.across_layers and can.pipeline_parallel
+            policy.across_layers and not policy.by_stage and can.pipeline_parallel
         ):
             cases[name] = common | {"kv_policy": name}
     return cases | {"chunked": common | {"kv_prefill": "chunked", "kv_chunk": 48}}
@@ -175,6 +175,8 @@ async def _run(args: argparse.Namespace, facts: dict[str, str]) -> bool:
     from vllm.usage.usage_lib import UsageContext
     from vllm.v1.engine.async_llm import AsyncLLM
 
+    from vllm_kvevict.engine.config import server_settings
+
     # The context chooses the default batch sizes, and with them the graphs.
     as_served = UsageContext.OPENAI_API_SERVER
     engine = AsyncLLM.from_engine_args(AsyncEngineArgs.from_cli_args(args), usage_context=as_served)
@@ -182,8 +184,9 @@ async def _run(args: argparse.Namespace, facts: dict[str, str]) -> bool:
         # The engine's process has every setting. In this one, request defaults would stop the
         # check from sending plain requests.
         settings: Any = engine.vllm_config.additional_config
-        facts["eviction"] = json.dumps(ours := settings["kvevict"])
-        settings["kvevict"] = {k: ours[k] for k in ("max_window", "uneven") if k in ours}
+        facts["eviction"] = json.dumps(settings["kvevict"])
+        server = server_settings(engine.vllm_config)
+        settings["kvevict"] = {"max_window": server.max_window, "uneven": server.uneven}
         return await _check(engine, Console(markup=False, highlight=False), facts)
     finally:
         engine.shutdown()

@@ -97,7 +97,7 @@ class PagedCache:
     def attention_votes(
         self, queries: Tensor, rows: Tensor, absent: Tensor | None, seen: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """`attention_sum`, and the largest weight of any query. One that sees nothing gives none."""
+        """`attention_sum`, and any query's largest weight. One that sees nothing gives none."""
         total, largest = torch.zeros(2, *rows.shape, device=self.device)
         for _, weights in self.attention(queries, self.keys(rows).float(), absent, seen):
             weights = weights.flatten(-3, -2).nan_to_num_(0)

@@ -70,6 +70,14 @@ def _unstack(batch: Tensor) -> list[Tensor]:
     return [each.clone() if len(batch) > 1 else each for each in batch]
 
 
+def _figures(task: PagedTask) -> tuple[int, ...]:
+    """What may differ between the tasks of a batch. The last three are for `Entries`."""
+    held, plan = task.held, task.held.plan
+    recent = max(plan.window, plan.protection.suffix)
+    context = (plan.protection.prefix, plan.prompt_tokens, held.remembered)
+    return (held.seed, held.cut, task.cut, recent, *context)
+
+
 class _Batch:
     """Tasks of one shape. Tensors are `[requests, layers, kv_heads, tokens]`."""
 
@@ -85,13 +93,8 @@ class _Batch:
         if self.task.targets is not None:
             self.targets = owner.tables([task.targets or () for task in tasks])
         self.query_rows = owner.upload([task.query_rows for task in tasks])
-        self.seeds, self.last_cuts, self.cuts, self.recent = owner.upload(
-            [
-                (task.held.seed, task.held.cut, task.cut, max(plan.window, plan.protection.suffix))
-                for task in tasks
-                for plan in [task.held.plan]
-            ]
-        ).unbind(1)
+        figures = owner.upload([_figures(task) for task in tasks]).T[..., None, None, None]
+        self.seeds, self.last_cuts, self.cuts, self.recent, *self.context = figures
         self.positions = _stack([task.held.positions for task in tasks])
         self.rows = _stack([task.held.rows for task in tasks])
         self.memory = _stack([task.held.memory for task in tasks])
@@ -100,26 +103,30 @@ class _Batch:
         every_layer = slice(0, len(self.owner.layer_groups))
         if self.task.held.plan.history_from is not None and self.new_queries:
             self._accumulate(every_layer)
-        if not self.task.cut:
-            return
-        kept = self._cut_in_tiles(every_layer)
-        for observe in self.owner.observers:
-            for i, task in enumerate(self.tasks):
-                observe(task, Selection.of_request(self.selections, i))
-        for name, batch in kept.items():
-            for task, own in zip(self.tasks, _unstack(batch), strict=True):
-                setattr(task.held, name, own)
+        if self.task.cut:
+            kept = self._cut_in_tiles(every_layer)
+            for observe in self.owner.observers:
+                for i, task in enumerate(self.tasks):
+                    observe(task, Selection.of_request(self.selections, i))
+            self._note(kept)
+        elif self.task.carries:  # a look
+            self._note({"memory": torch.cat([m for _, m in self._scores(every_layer)], 1)})
         for task in self.tasks:
-            task.held.cut = task.cut
+            task.held.cut = task.cut or task.held.cut
+            task.held.remembered = task.end if task.carries else 0
             if task.uneven:
                 task.held.pack()
+
+    def _note(self, notes: dict[str, Tensor]) -> None:
+        for name, batch in notes.items():
+            for task, own in zip(self.tasks, _unstack(batch), strict=True):
+                setattr(task.held, name, own)
 
     def _accumulate(self, layers: slice) -> None:
         accumulate = policies.get(self.task.held.plan.policy).accumulate
         tiles = (self._entries(t, self.new_queries) for t in self._tiles(layers, self.scored))
         self.memory = torch.cat([accumulate(tile) for tile in tiles], 1)
-        for task, memory in zip(self.tasks, _unstack(self.memory), strict=True):
-            task.held.memory = memory
+        self._note({"memory": self.memory})
 
     def _cut_in_tiles(self, layers: slice) -> dict[str, Tensor]:
         ranked = 4 * self.task.num_entries * self.cache.kv_heads  # in floats, with an int64 order
@@ -144,11 +151,11 @@ class _Batch:
         num_kept, num_entries = self.task.held.num_kept, self.task.num_entries
         rows = self.cache.rows(layers, self.tables, num_kept, num_entries)
         added = torch.arange(num_entries - num_kept, device=rows.device)
-        positions = (self.last_cuts[:, None, None, None] + added).expand_as(rows)
+        positions = (self.last_cuts + added).expand_as(rows)
         if self.positions is not None and self.rows is not None:
             positions = torch.cat([self.positions[:, layers], positions], -1)
             rows = torch.cat([self.rows[:, layers], rows], -1)
-        if self.task.held.plan.history_from is None:
+        if self.task.held.plan.history_from is None and not self.task.policy.carries:
             return positions, rows, None
         memory = rows[..., :0].float() if self.memory is None else self.memory[:, layers]
         return positions, rows, F.pad(memory, (0, rows.shape[-1] - memory.shape[-1]))
@@ -161,7 +168,7 @@ class _Batch:
             positions=positions,
             queries=self.owner.read_queries(layers, self.query_rows[:, -num_queries:]),
             memory=memory,
-            seeds=self.seeds,
+            seeds=self.seeds.flatten(),
             capacity=self.capacity,
             pool=held.plan.pool,
             max_position=max(task.end for task in self.tasks) - 1,
@@ -170,6 +177,7 @@ class _Batch:
             sum_over_ranks=self.owner.sum_over_ranks,
             cache=self.cache,
             rows=rows,
+            **dict(zip(("prefixes", "prompt_tokens", "remembered"), self.context, strict=True)),
         )
 
     def _forced(self, positions: Tensor) -> Tensor:
@@ -184,15 +192,21 @@ class _Batch:
         masks = [task.held.fixed for task in self.tasks if task.held.fixed is not None]
         fixed = torch.nn.utils.rnn.pad_sequence(masks, batch_first=True)
         in_span = fixed.gather(1, positions.clamp(0, fixed.shape[1] - 1).flatten(1))
-        recent = positions >= (self.cuts - self.recent)[:, None, None, None]
+        recent = positions >= self.cuts - self.recent
         return in_span.view_as(positions) | recent
 
-    def _select(self, layers: slice, positions: Tensor) -> Selection:
+    def _scores(self, layers: slice) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each tile: its scores, and what is carried of them, if anything."""
+        task, policy = self.task, self.task.policy
+        for tile in self._tiles(layers, self.scored):
+            entries = self._entries(tile, task.held.plan.num_queries)
+            scores = policy.score(entries).expand_as(entries.rows)
+            yield scores, policy.carry(entries, scores) if task.carries else scores[..., :0]
+            del entries  # and its keys, before the next tile's are read
+
+    def _select(self, scores: Tensor, positions: Tensor) -> Selection:
         task = self.task
-        count = task.held.plan.num_queries
-        tiles = (self._entries(tile, count) for tile in self._tiles(layers, self.scored))
-        scores = torch.cat([task.policy.score(tile).expand_as(tile.rows) for tile in tiles], 1)
-        absent = (positions < 0) | (positions >= self.cuts[:, None, None, None])  # padding, probe
+        absent = (positions < 0) | (positions >= self.cuts)  # padding, probe
         share_out = task.policy.counts if task.uneven else None
         return select(scores, positions, self._forced(positions), absent, self.capacity, share_out)
 
@@ -207,7 +221,11 @@ class _Batch:
     def _cut(self, layers: slice) -> dict[str, Tensor]:
         """Keep the best entries of these layers, and return what `Held` notes of them."""
         positions, rows, memory = self._held(layers)
-        selection = self._select(layers, positions)
+        scores, carried = (torch.cat(parts, 1) for parts in zip(*self._scores(layers), strict=True))
+        if self.task.policy.carries:
+            memory = carried if self.task.carries else None
+        selection = self._select(scores, positions)
+        del scores, carried
         if self.owner.observers:
             self.selections.append(selection)
         moves = self._place(layers, selection, rows)

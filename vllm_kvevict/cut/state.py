@@ -42,12 +42,14 @@ class Held:
     plan: Plan
     seed: int = 0
     cut: int = 0
-    positions: _Note = _Note()  # noqa: RUF009
-    rows: _Note = _Note()  # noqa: RUF009
-    memory: _Note = _Note()  # noqa: RUF009
+    positions: _Note = _Note()
+    rows: _Note = _Note()
+    memory: _Note = _Note()
     """Also covers entries added since the cut, as far as the policy has accumulated."""
     fixed: Tensor | None = field(default=None, repr=False)
     """`[positions]`: whether each is in a protected span. The last is always false."""
+    remembered: int = 0
+    """`Entries.remembered`"""
 
     def __post_init__(self) -> None:
         self.width = 0
@@ -76,7 +78,7 @@ class Held:
 
 @dataclass
 class PagedTask:
-    """The scheduler's task for one request, in pages and query rows: accumulate, cut, or both."""
+    """The scheduler's task for one request, in pages and query rows: accumulate, look or cut."""
 
     held: Held
     end: int
@@ -116,13 +118,18 @@ class PagedTask:
         """Counts stay even while the prompt is read, so that stock attention reads it."""
         return self.policy.uneven and not self.held.plan.is_early(self.cut)
 
+    @property
+    def carries(self) -> bool:
+        """An early cut's scores are not kept: the answer may lie in what is still unread."""
+        return self.policy.carries and not self.held.plan.is_early(self.cut or self.end)
+
     def shape(self) -> tuple[object, ...]:
         """Tasks of one shape run as one batch."""
         held, plan = self.held, self.held.plan
         if self.uneven:
             return (id(self),)
         sizes = [t.shape if t is not None else None for t in (held.positions, held.memory)]
-        ending = (self.end - self.cut if self.cut else None, self.targets is None)
+        ending = (self.end - self.cut if self.cut else None, self.targets is None, self.carries)
         counts = (self.num_entries, len(self.query_rows), self.new_queries, len(self.pages[0]))
         policy = (plan.policy, self.policy.name, plan.num_queries, plan.pool)
         return (*policy, self.capacity, *sizes, *ending, *counts)

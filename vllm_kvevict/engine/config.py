@@ -8,6 +8,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from vllm_kvevict import policies
 from vllm_kvevict.cut.footprint import Demand
 from vllm_kvevict.planning.planner import Limits, Prompt, plan_request, tokens_per_ring
 from vllm_kvevict.planning.settings import ServerSettings, Settings, read_server
@@ -32,7 +33,9 @@ def server_settings(config: VllmConfig) -> ServerSettings:
     assert isinstance(config.additional_config, dict)
     server = read_server(config.additional_config[KEY])
     # Under CUDA graphs, the uneven kernel is launched for every batch, whether needed or not.
-    uneven = on_cpu() and not current_platform.is_cpu() if server.uneven is None else server.uneven
+    default = policies.registry().get(server.defaults.policy or "")
+    wanted = (on_cpu() or bool(default and default.uneven)) and not current_platform.is_cpu()
+    uneven = wanted if server.uneven is None else server.uneven
     max_window = server.max_window or (64 if on_cpu() else 32)
     return replace(server, uneven=uneven, max_window=max_window)
 

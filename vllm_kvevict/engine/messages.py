@@ -50,7 +50,7 @@ class Task:
     blocks: list[list[int]]
     """The request's blocks in each evicting group."""
     cut: int = 0
-    """0 if the queries are only to be accumulated."""
+    """0 if the queries are only to be accumulated, or scored and carried."""
     targets: list[list[int]] | None = None
     spill: int | None = None
     """The first spill row for this step's queries, if they overflow the request's ring."""

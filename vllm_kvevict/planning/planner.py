@@ -64,7 +64,9 @@ def plan_request(
 
     policy = _policy(settings.policy or DEFAULT_POLICY, limits)
     protection = _protection(asked, settings, capacity, prompt)
-    window = policy.default_window(capacity) if settings.window is None else settings.window
+    window = (
+        _default_window(policy, capacity, limits) if settings.window is None else settings.window
+    )
     window = min(window, capacity - protection.num_fixed)
     if (num_queries := policy.num_queries(window)) > limits.max_window:
         problem = f"this server remembers {limits.max_window} queries; see --kv-max-window"
@@ -78,10 +80,11 @@ def plan_request(
         prompt_tokens=prompt.num_tokens,
         interval=max(_interval(settings, capacity), server.min_interval or 1),
         protection=protection,
-        window=window,
+        window=policy.recent(window),
         pool=settings.pool or policy.pool,
         num_queries=num_queries,
         history_from={History.ALL: 0, History.OUTPUT: prompt.num_tokens}.get(policy.history),
+        carries=policy.carries,
     )
     too_long = prompt.num_tokens > limits.pool_tokens
     if settings.prefill == "chunked" or (too_long and settings.prefill != "full"):
@@ -89,7 +92,7 @@ def plan_request(
         fitting = min(max(DEFAULT_CHUNK, capacity), limits.pool_tokens - capacity - probe)
         chunk = max(settings.chunk or max(fitting, MIN_CHUNK), server.min_chunk or 1)
         plan = replace(plan, chunk=chunk, probe=probe)
-        if probe and plan.num_early_cuts and settings.window is None and window > PROBE_WINDOW:
+        if probe and plan.num_early_cuts and settings.window is None and plan.window > PROBE_WINDOW:
             plan = replace(plan, window=PROBE_WINDOW, num_queries=policy.num_queries(PROBE_WINDOW))
     delay = policy.delay if settings.delay is None else settings.delay
     plan = _delayed(plan, delay, asked, server.max_capacity, limits, prompt)
@@ -99,6 +102,11 @@ def plan_request(
     blocks = sum(math.ceil(n / limits.block_size) for n in (first.due, first.keeps))
     room_to_copy = blocks * limits.block_size <= limits.pool_tokens
     return replace(plan, keep_cached=room_to_copy and prompt.num_tokens > capacity)
+
+
+def _default_window(policy: Policy, capacity: int, limits: Limits) -> int:
+    window = policy.default_window(capacity)
+    return min(window, limits.max_window) if policy.carries else window
 
 
 def _delayed(
@@ -169,8 +177,9 @@ def _capacity(asked: Settings, settings: Settings, limit: int | None, prompt: Pr
 def _policy(name: str, limits: Limits) -> Policy:
     policy = policies.get(name)
     if policy.uneven and not limits.uneven:
-        raise bad_value("kv_policy", name, "needs a server started with --kv-uneven")
-    if policy.across_layers and limits.pipeline_parallel:
+        other = f". {name}-even does not" if f"{name}-even" in policies.registry() else ""
+        raise bad_value("kv_policy", name, f"needs a server started with --kv-uneven{other}")
+    if policy.across_layers and not policy.by_stage and limits.pipeline_parallel:
         problem = "moves entries between layers, so it needs --pipeline-parallel-size 1"
         raise bad_value("kv_policy", name, problem)
     return policy

@@ -68,11 +68,18 @@ class Leg:
     first_query: int | None
     """The first position whose query is read at or before the cut, if any is."""
     prompt_tokens: int
+    look: int = 0
+    """Where the entries are scored ahead of the cut, if they still have to be."""
 
     @property
     def due(self) -> int:
         """Where the leg's last step ends."""
         return self.cut + self.probe
+
+    @property
+    def stop(self) -> int:
+        """The next position at which a step must end."""
+        return self.look or self.due
 
     def phase(self, position: int) -> Phase:
         if self.probe and position >= self.cut:
@@ -108,6 +115,8 @@ class Plan:
     """Whether the first cut copies, and so leaves the whole prompt in the prefix cache."""
     delay: int = 0
     """How many output tokens are computed before any cut from the prompt's end on."""
+    carries: bool = False
+    """Whether the policy takes scores from one cut to the next."""
 
     @property
     def stride(self) -> int:
@@ -132,6 +141,15 @@ class Plan:
         grown = 0 if self.prompt_tokens > self.capacity else self.capacity + self.interval
         return max(self.prompt_tokens + self.delay, grown)
 
+    @property
+    def look(self) -> int:
+        """If the first late cut would miss the question, where it is scored and carried, else 0.
+
+        That is where the window holds the question's end and the answer's start.
+        """
+        at = max(self.prompt_tokens + (self.num_queries + 1) // 2, self.num_queries)
+        return at if self.carries and at < self.first_late_cut else 0
+
     def next_cut(self, num_tokens: int) -> int:
         """The first cut after `num_tokens`."""
         if (done := self._strides(num_tokens)) < self.num_early_cuts:
@@ -147,15 +165,16 @@ class Plan:
         """Whether some of the prompt is still unread at this cut."""
         return cut < self.prompt_tokens
 
-    def leg(self, last_cut: int = 0) -> Leg:
+    def leg(self, last_cut: int = 0, looked: bool = False) -> Leg:
         cut = self.next_cut(last_cut)
         probe = self.probe_at(cut)
-        window = cut + probe - self.num_queries if self.num_queries else None
+        look = self.look if cut == self.first_late_cut and not looked else 0
+        window = (look or cut + probe) - self.num_queries if self.num_queries else None
         first_query = min(
             (at for at in (self.history_from, window) if at is not None), default=None
         )
         evicted, keeps = self.evicted(last_cut), self.kept(cut)
-        return Leg(last_cut, cut, probe, evicted, keeps, first_query, self.prompt_tokens)
+        return Leg(last_cut, cut, probe, evicted, keeps, first_query, self.prompt_tokens, look)
 
     def evicted(self, num_tokens: int) -> int:
         """Entries gone once `num_tokens` are computed and any cut there has run."""

@@ -36,10 +36,18 @@ class Policy(ABC):
     """Whether `counts` shares the budget out."""
     across_layers: ClassVar[bool] = False
     """Whether `counts` moves budget between layers, not only between a layer's heads."""
+    by_stage: ClassVar[bool] = False
+    """Whether `counts` may do that among the layers of one pipeline stage alone."""
+    carries: ClassVar[bool] = False
+    """Whether `carry` takes something of the scores from cut to cut. Not with `history`."""
 
     def default_window(self, capacity: int) -> int:
         """`window`, unless it depends on the capacity."""
         return self.window
+
+    def recent(self, window: int) -> int:
+        """How many of the window's newest entries stay whatever they score."""
+        return window
 
     def num_queries(self, window: int) -> int:
         """How many of the newest queries `score` reads: 0, or at most `max(window, 1)`."""
@@ -51,6 +59,10 @@ class Policy(ABC):
 
     def accumulate(self, entries: Entries) -> Tensor:
         """The new `entries.memory`, given the queries since the last call. For `history`."""
+        raise NotImplementedError
+
+    def carry(self, entries: Entries, scores: Tensor) -> Tensor:
+        """The new `entries.memory`, given what `score` just returned. For `carries`."""
         raise NotImplementedError
 
     def counts(self, ranked: Tensor, capacity: int) -> Tensor:

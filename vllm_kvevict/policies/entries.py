@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from vllm_kvevict.cache.paged import PagedCache
@@ -22,7 +23,7 @@ class Entries:
     queries: Tensor
     """`[..., group, queries, head_size]`: those of the newest entries, rotated and scaled."""
     memory: Tensor | None
-    """`[..., tokens]`: what `accumulate` last returned, and 0 for entries added since."""
+    """`[..., tokens]`: what `accumulate` or `carry` last returned; 0 for entries added since."""
     seeds: Tensor
     """`[requests]`"""
     capacity: int
@@ -38,6 +39,12 @@ class Entries:
     cache: PagedCache
     rows: Tensor
     """`[..., tokens]`: where each entry lies in `cache`."""
+    prefixes: Tensor | None = None
+    """`[requests, 1, 1, 1]`: the length of the protected prefix. The engine always gives it."""
+    prompt_tokens: Tensor | None = None
+    """Likewise, the prompt's length."""
+    remembered: Tensor | None = None
+    """Likewise, how many positions had been computed when `carry` last ran, or 0."""
 
     @cached_property
     def keys(self) -> Tensor:
@@ -65,3 +72,17 @@ class Entries:
     def attention_sum(self) -> Tensor:
         """`[..., tokens]`: attention summed over the queries and averaged over the group."""
         return self.cache.attention_sum(self.queries, self.rows, self._absent)
+
+    def attention_votes(self) -> tuple[Tensor, Tensor]:
+        """`attention_sum`, and the largest weight that any query of the group gives each entry.
+
+        Unlike the other two, it stays exact if some of the queries' own entries were evicted.
+        """
+        ages = torch.arange(self.num_queries - 1, -1, -1, device=self.positions.device)
+        positions = self.positions.contiguous()
+        seen = torch.searchsorted(positions, positions[..., -1:] - ages, right=True)
+        return self.cache.attention_votes(self.queries, self.rows, self._absent, seen)
+
+    def value_norms(self) -> Tensor:
+        """`[..., tokens]`: each value's length once projected, as the group's root mean square."""
+        return self.cache.value_norms(self.rows, self._absent, self.output_metric.mean(2))

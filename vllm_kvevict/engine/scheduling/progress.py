@@ -24,8 +24,10 @@ class Progress:
         self.accumulated = self.plan.history_from or 0
         self.advance(0)
 
-    def advance(self, cut: int) -> None:
-        self.leg = leg = self.plan.leg(cut)
+    def advance(self, cut: int, looked: bool = False) -> None:
+        self.leg = leg = self.plan.leg(cut, looked)
+        if leg.look and leg.cut > self.most:  # for a cut that cannot come
+            self.leg = self.plan.leg(cut, looked=True)
         self.last_cut, self.evicted, self.due = leg.start, leg.evicted, leg.due
 
     def reserved(self, num_tokens: int) -> int:
