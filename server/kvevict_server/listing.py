@@ -19,6 +19,7 @@ def _cost(policy: Policy, window: int) -> str:
         History.OUTPUT: "every output query",
         History.NONE: f"{queries or 'no'} {'queries' if queries > 1 else 'query'} an eviction",
     }[policy.history]
+    reads += f"; cuts {policy.delay} tokens into the answer" if policy.delay else ""
     return reads + ("; needs --kv-uneven" if policy.uneven else "")
 
 

@@ -29,7 +29,7 @@ def test_freed_blocks_serve_other_requests(llm, fields, at_once):
 def test_uneven_heads_hold_the_blocks_of_even_ones_and_read_only_what_they_kept(llm, tiny):
     def run(policy):
         cases = [(tokens(600), {"kv_policy": policy, "kv_capacity": 64, "kv_window": 4})]
-        blocks = []
+        cases[0][1]["kv_delay"], blocks = 0, []
         for outputs in engines.steps(llm, cases, max_tokens=40):
             blocks += [engines.blocks_in_use(llm)] * len(outputs)
             evictor = engines.evictor(llm)
@@ -47,7 +47,7 @@ def test_uneven_heads_hold_the_blocks_of_even_ones_and_read_only_what_they_kept(
         llm.reset_prefix_cache()
         return blocks
 
-    assert run("adakv") == run("pyramidkv") == run("snapkv")
+    assert run("readahead") == run("adakv") == run("pyramidkv") == run("snapkv")
 
 
 def test_the_reported_counts_are_what_the_worker_held(llm):
@@ -78,7 +78,7 @@ def test_a_request_under_its_capacity_equals_a_plain_one(llm):
     assert small.outputs[0].token_ids != plain.outputs[0].token_ids
 
 
-@pytest.mark.parametrize("policy", ["snapkv", "adakv", "streaming", "lru"])
+@pytest.mark.parametrize("policy", ["snapkv", "adakv", "streaming", "lru", "readahead"])
 def test_a_second_question_reuses_the_document_and_equals_a_cold_run(llm, policy):
     fields = {"kv_policy": policy, "kv_capacity": 256}
     first, second = ([(tokens(2000) + tokens(20, seed), fields)] for seed in (1, 2))
@@ -211,7 +211,7 @@ def test_a_policy_may_both_accumulate_and_read_its_window(llm, tiny, monkeypatch
     reference.check(tiny(), as_snapkv, results, can_probe=probe)
 
 
-@pytest.mark.parametrize("policy", ["snapkv", "adakv"])
+@pytest.mark.parametrize("policy", ["snapkv", "adakv", "readahead"])
 def test_a_protected_prefix_stays_shared_and_the_gauges_count_it_once(llm, policy):
     fields = {"kv_capacity": 700, "kv_protect_prefix": 640, "kv_protect_suffix": 0}
     fields |= {"kv_policy": policy, "kv_delay": 0}

@@ -41,7 +41,7 @@ def test_chunked_prefill_matches_the_masked_reference(llm, tiny, policy):
     cases.append((tokens(210), fields | {"kv_delay": 11, "kv_window": 12}))
     results = engines.generate(llm, cases, max_tokens=20)
     reference.check(tiny(), cases, results)
-    assert results[0].kv_eviction["peak_tokens"] <= 64 + 48 + 32
+    assert results[0].kv_eviction["peak_tokens"] <= 64 + 48 + 32 + policies.get(policy).delay
 
 
 def test_exactly_the_capacity_remains_and_it_holds_all_that_is_protected(llm, policy):
@@ -56,4 +56,13 @@ def test_exactly_the_capacity_remains_and_it_holds_all_that_is_protected(llm, po
                 assert all(wanted <= head for head in heads)
                 assert sum(map(len, heads)) == 80 * len(heads)
                 assert (len(set(map(len, heads))) > 1) == policies.get(policy).uneven
-    assert cuts == {260, 276, 292, 308}
+    assert cuts == set(range(260 + policies.get(policy).delay, 320, 16))
+
+
+def test_a_prefix_hit_changes_nothing(llm, tiny, policy):
+    fields = {"kv_policy": policy, "kv_capacity": 64}
+    engines.generate(llm, [(tokens(160, seed=3), None)], max_tokens=1)
+    cases = [(tokens(160, seed=3) + tokens(9), fields)]
+    results = engines.generate(llm, cases, max_tokens=36)
+    assert (results[0].num_cached_tokens > 0) == (policy != "h2o")
+    reference.check(tiny(), cases, results)

@@ -37,6 +37,7 @@ class Rules:
         self.fixed = set(range(get("kv_protect_prefix", ends)))
         self.fixed |= set(range(self.prompt - get("kv_protect_tail", 0), self.prompt))
         self.fixed |= {p for a, b in zip(spans[::2], spans[1::2], strict=True) for p in range(a, b)}
+        self.prefix = next(p for p in itertools.count() if p not in self.fixed)
         window = methods.WINDOWS.get(self.policy, 0)
         window = get("kv_window", self.capacity // 2 if self.policy == "h2o" else window)
         self.window = min(window, self.capacity - len(self.fixed))
@@ -49,12 +50,15 @@ class Rules:
             chunk = get("kv_chunk", max(256, self.capacity))
             self.early = list(range(self.capacity + chunk, self.prompt - self.probe, chunk // 2))
             self.carried = self.capacity + chunk - chunk // 2
-        if self.early and self.probe and "kv_window" not in self.fields:
+        reads_ahead = self.policy.startswith("readahead")
+        if self.early and self.probe and "kv_window" not in self.fields and not reads_ahead:
             self.window = min(self.window, 16)
         undelayed = self.prompt if self.prompt > self.capacity else self.capacity + self.interval
-        self.first_late = max(undelayed, self.prompt + get("kv_delay", 0))
-        self.look = None
-        self.recent = max(self.window, get("kv_protect_suffix", ends))
+        self.first_late = max(undelayed, self.prompt + get("kv_delay", 16 * reads_ahead))
+        kept = math.ceil(self.window / 2) if reads_ahead else self.window
+        self.recent = max(kept, get("kv_protect_suffix", ends))
+        look = max(self.prompt + max(kept, 1), self.window)
+        self.look = look if reads_ahead and look < self.first_late else None
 
     def is_cut(self, count):
         if count < self.prompt:

@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 
 WINDOWS = {"snapkv": 32, "adakv": 32, "pyramidkv": 32, "restkv": 32, "tova": 1, "quest": 16}
-WINDOWS |= {"rkv": 8}
+WINDOWS |= {"rkv": 8, "readahead": 32, "readahead-even": 32}
 POOLS = {"snapkv": 17, "adakv": 17, "pyramidkv": 17, "restkv": 17, "rkv": 7}
 
 
@@ -13,7 +13,7 @@ class Head:
     """One KV head. Entries are named by their index in the sequence."""
 
     def __init__(self, projection):
-        self.projection, self.held = projection, []
+        self.projection, self.held, self.carried, self.carried_at = projection, [], {}, None
         self.q = self.k = self.v = self.total = torch.zeros(0, dtype=torch.float64)
         self.used = torch.zeros(0, dtype=torch.int64)
 
@@ -46,11 +46,11 @@ def snapkv(rules, head, **_):
     return _pooled(head.attention(count).mean(0).sum(0).tolist(), count, rules.pool, max)
 
 
-def restkv(rules, head, projection, **_):
+def restkv(rules, head, **_):
     """Prompts here are too short for attention to drift, so the smoothing window stays put."""
     count, per_head = max(rules.window, 1), []
     for g, weights in enumerate(head.attention(count)):
-        values, average = head.v[head.held] @ projection[:, g].T, None
+        values, average = head.v[head.held] @ head.projection[:, g].T, None
         for row in weights:
             change = row / (1 - row).clamp(min=1e-6) * (row @ values - values).norm(dim=-1)
             average = change if average is None else 0.3 * change + 0.7 * average
@@ -68,6 +68,42 @@ def rkv(rules, head, **_):
         row[max((row > 0.5).nonzero().flatten().tolist(), default=0)] = 0
     importance = torch.tensor(_pooled(importance, count, rules.pool, max), dtype=torch.float64)
     return (0.1 * importance - 0.9 * cosines.mean(0).softmax(0)).tolist()
+
+
+def _sizes(head):
+    """`|W_o value|` for each entry held, as the root mean square over the group."""
+    return (head.v[head.held] @ head.projection.permute(1, 2, 0)).square().sum(-1).mean(0).sqrt()
+
+
+def readahead(rules, head, heads, count, **_):
+    window, held = max(rules.window, 1), torch.tensor(head.held)
+    asking = torch.arange(len(head.k))[-window:]
+    logits = head.q[:, asking] @ head.k[held].T
+    weights = logits.masked_fill(held > asking[:, None], -torch.inf).softmax(-1).nan_to_num(0)
+    positions = [head.positions[i] for i in head.held]
+    votes = dict(zip(positions, weights.amax((0, 1)).tolist(), strict=True))
+    votes |= dict.fromkeys(range(rules.prefix), 0)
+    older = {p: vote for p, vote in votes.items() if p <= positions[-1] - window}
+
+    def spill(p):
+        ahead = [0.98**d * older.get(p - d, 0) for d in range(49)]
+        return max(older.get(p + 1, 0), older.get(p + 2, 0), *ahead) if p in older else 0
+
+    (peers,) = (part for part in _parts(heads, rules.ranks[1]) if head in part)
+    sizes = _sizes(head) / torch.cat([_sizes(peer) for peer in peers]).mean()
+    scores = torch.tensor([max(votes[p], 0.6 * spill(p)) for p in positions], dtype=torch.float64)
+    scores = ((scores + 8 * weights.mean((0, 1))) * sizes).tolist()
+    if count < rules.prompt:
+        return scores
+    fading = max(count - max(head.carried_at or 0, rules.prompt + 128), 0)
+    before = [head.carried.get(p, 0) * 0.5 ** (fading / 64) for p in positions]
+    scores = list(map(max, scores, before))
+    times = 1 if head.carried_at else 2
+    head.carried = {
+        p: times * s for p, s in zip(positions, scores, strict=True) if p < rules.prompt
+    }
+    head.carried_at = count
+    return scores
 
 
 def quest(head, **_):
@@ -100,6 +136,8 @@ SCORES = {
     "pyramidkv": snapkv,
     "restkv": restkv,
     "rkv": rkv,
+    "readahead": readahead,
+    "readahead-even": readahead,
     "quest": quest,
     "keydiff": keydiff,
     "tova": lambda heads, **_: sum(h.attention(1).sum((0, 1)) for h in heads).tolist(),
@@ -141,7 +179,7 @@ def cut(rules, layers, count):
     policy = "keydiff" if early and rules.asks and not rules.probe else rules.policy
     for heads in layers:
         for head in heads:
-            scores = SCORES[policy](rules=rules, head=head, heads=heads, projection=head.projection)
+            scores = SCORES[policy](rules=rules, head=head, heads=heads, count=count)
             entries = [
                 (position in rules.fixed or position >= count - rules.recent, score, i)
                 for i, score in zip(head.held, scores, strict=True)
@@ -149,6 +187,12 @@ def cut(rules, layers, count):
             ]
             head.ranking = sorted(entries, reverse=True)
             head.keeps = rules.carried if early else rules.capacity
+    if count == rules.look:
+        return
+    if policy == "readahead" and not early:
+        for stage in _parts(layers, rules.ranks[0]):
+            for parts in zip(*(_parts(heads, rules.ranks[1]) for heads in stage), strict=True):
+                _compete([head for part in parts for head in part], rules.capacity, 1)
     if policy == "adakv" and not early:
         for part in (part for heads in layers for part in _parts(heads, rules.ranks[1])):
             _compete(part, rules.capacity, rules.capacity // 5)

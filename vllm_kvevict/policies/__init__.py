@@ -14,6 +14,7 @@ from vllm_kvevict.policies.lru import LRU
 from vllm_kvevict.policies.pyramidkv import PyramidKV
 from vllm_kvevict.policies.quest import Quest
 from vllm_kvevict.policies.random import Random
+from vllm_kvevict.policies.readahead import ReadAhead, ReadAheadEven
 from vllm_kvevict.policies.restkv import ReSTKV
 from vllm_kvevict.policies.rkv import RKV
 from vllm_kvevict.policies.snapkv import SnapKV
@@ -25,8 +26,20 @@ __all__ = ["NONE", "Entries", "History", "Policy", "canonical", "get", "registry
 NONE = "none"
 ENTRY_POINT_GROUP = "vllm_kvevict.policies"
 BUILT_IN = (
-    *(SnapKV, AdaKV, PyramidKV, ReSTKV, H2O, TOVA, Quest, KeyDiff, LRU, Streaming, Random),
-    *(RKV,),
+    SnapKV,
+    AdaKV,
+    PyramidKV,
+    ReSTKV,
+    H2O,
+    TOVA,
+    Quest,
+    KeyDiff,
+    LRU,
+    Streaming,
+    Random,
+    ReadAhead,
+    ReadAheadEven,
+    RKV,
 )
 
 logger = logging.getLogger(__name__)

@@ -41,7 +41,7 @@ OTHER_GROUPS = {
 }
 fields = st.just({}) | st.fixed_dictionaries(
     {
-        "kv_policy": st.sampled_from(["snapkv", "streaming", "h2o", "lru", "adakv"]),
+        "kv_policy": st.sampled_from(["snapkv", "streaming", "h2o", "lru", "readahead"]),
         "kv_capacity": st.integers(30, 90),
         "kv_interval": st.integers(1, 24),
         "kv_protect_prefix": st.sampled_from([0, 4, 20]),
@@ -142,7 +142,9 @@ class Machine(RuleBasedStateMachine):
             request = self.requests[int(new.req_id)]
             if new.req_id in step.started or new.req_id not in self.scheduler.progress:
                 held = [self.label(request, p) for p in range(new.num_computed_tokens)]
-                self.running[new.req_id] = types.SimpleNamespace(held=held, cuts=0, ring=None)
+                self.running[new.req_id] = types.SimpleNamespace(
+                    held=held, cuts=0, ring=None, looked=0
+                )
                 self.seen["hit"] += bool(held and request.plan)
             state = self.running[new.req_id]
             state.table, state.start = list(new.block_ids[0]), new.num_computed_tokens
@@ -183,6 +185,8 @@ class Machine(RuleBasedStateMachine):
             self.read_queries(task)
             if task.cut:
                 self.cut(task)
+            elif self.requests[int(task.request_id)].plan.carries:
+                self.running[task.request_id].looked = task.end
         return ModelRunnerOutput(
             req_ids=list(output.num_scheduled_tokens), sampled_token_ids=sampled
         )
@@ -199,6 +203,7 @@ class Machine(RuleBasedStateMachine):
     def cut(self, task):
         plan, state = self.requests[int(task.request_id)].plan, self.running[task.request_id]
         assert task.blocks[0] == state.table
+        assert state.looked == (plan.look if task.cut >= plan.prompt_tokens else 0)
         prefix = plan.protection.prefix
         state.held = state.held[:prefix] + state.held[prefix - plan.kept(task.cut) :]
         state.cuts += 1

@@ -32,13 +32,17 @@ SCENARIOS = {
 
 
 def mixed_batch(names):
-    fields = {"kv_interval": 4, "kv_window": 6, "kv_pool": 3}
+    fields = {"kv_interval": 4, "kv_window": 6, "kv_pool": 3, "kv_delay": 0}
     chunked = {"kv_capacity": 24, "kv_prefill": "chunked", "kv_chunk": 32}
     cases = [(tokens(20), None), (tokens(110), fields | chunked)]
     cases += [
         (tokens(50 + i), fields | {"kv_policy": name, "kv_capacity": 20 + 2 * i})
         for i, name in enumerate(names)
     ]
+    if "readahead" in names:  # a look, then cuts
+        cases.append(
+            (tokens(60), fields | {"kv_policy": "readahead", "kv_capacity": 24, "kv_delay": 5})
+        )
     return [*cases, (tokens(50), fields | {"kv_capacity": 30})]  # shares a prefix with another
 
 
