@@ -23,6 +23,7 @@ from kvevict_loadtest.runner import Runner
 from kvevict_loadtest.store import read_records
 from kvevict_loadtest.suites import custom
 
+POLICIES = "streaming,snapkv,restkv,readahead-even,readahead,rkv"
 Measure = Callable[[Sequence[Arm], Sequence[Item]], dict[Arm, Json]]
 
 
@@ -133,7 +134,7 @@ def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="kvevict tune", description=__doc__)
     custom.add_arguments(parser)
     parser.add_argument("--target", type=options.target, default=0.95, help="default: %(default)s")
-    options.add_sweep(parser, "streaming,snapkv,restkv", "64,128,256,512,1k,2k,4k,8k")
+    options.add_sweep(parser, POLICIES, "64,128,256,512,1k,2k,4k,8k")
     options.add_running(parser)
     options.add_server(parser, "tune")
     args = parser.parse_args(argv)
@@ -145,6 +146,8 @@ def main(argv: list[str]) -> None:
                 f"the data is too small to tell: use {2 * items_needed(args.target)} items or more"
             )
         server = options.connect(args)
+        if args.policies == POLICIES.split(",") and not server.about["limits"]["uneven"]:
+            args.policies.remove("readahead")
         arms = sweep(server, args.policies, args.capacities, args.protections, args.fields)
         arms = [arm for arm in arms if arm == FULL or arm.capacity != server.max_capacity]
         if arms == [FULL]:

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+from dataclasses import replace
 
 import pytest
 
@@ -28,10 +29,10 @@ def run(tmp_path, monkeypatch):
     """Gives a command's exit status and summary, for eight items."""
     monkeypatch.setattr(results.report, "write", lambda *_: None)  # whose charts take seconds
 
-    def run(main, reply, *flags, row=(), **config):
+    def run(main, reply, *flags, row=(), policies=("--policies", "snapkv"), **config):
         data, out, status = tmp_path / "d.json", tmp_path / "out", 0
         data.write_text(json.dumps([{"prompt": str(n), **dict(row)} for n in range(8)]))
-        argv = ["--data", str(data), "--out", str(out), "--policies", "snapkv", *flags]
+        argv = ["--data", str(data), "--out", str(out), *policies, *flags]
         with scripted.serving(reply, **config) as server:
             try:
                 main(["custom"] * (main is evaluate.main) + [*argv, "--url", server.url])
@@ -141,6 +142,14 @@ def test_tunes_command_gives_the_plan_that_was_measured(run, capsys, policy, fie
     assert (status, args.model_tag, args.dtype) == (0, "my models/m", "float32")
     assert served.get("uneven", False) == (policy == "adakv")
     assert ("max_window" in served) == ("kv_window" in fields)
+
+
+@pytest.mark.parametrize("uneven", [False, True])
+def test_tune_tries_the_policies_that_the_server_can_run(run, monkeypatch, uneven):
+    monkeypatch.setattr(scripted, "LIMITS", replace(scripted.LIMITS, uneven=uneven))
+    status, found = run(tune.main, needs_128, "--capacities", "128", policies=())
+    tried = {row["policy"] for row in found["rows"]}
+    assert status == 0 and {"readahead-even", "rkv"} <= tried and ("readahead" in tried) == uneven
 
 
 def test_tune_knows_which_fields_have_no_flag():
