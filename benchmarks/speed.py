@@ -48,7 +48,10 @@ def workloads(with_peers: bool = False) -> None:
     print("| Workload | Engine | Output tokens/s | Ours over it |\n|---|---|---|---|")
     for name, load in WORKLOADS.items():
         llm, batch = engine(load["pool"]), prompts(load["requests"], load["prompt"])
-        arms = {"ours, snapkv": {"kv_capacity": load["capacity"]}, "ours, full cache": None}
+        arms = {
+            f"ours, {policy}": {"kv_capacity": load["capacity"], "kv_policy": policy}
+            for policy in ("snapkv", "readahead")
+        } | {"ours, full cache": None}
         times = {arm: seconds(llm, batch, load["output"], fields) for arm, fields in arms.items()}
         job = load | {"model": MODEL, "prompts": batch, "threads": torch.get_num_threads()}
         for peer in ("kvpress", "openvino") if with_peers else ():

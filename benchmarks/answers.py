@@ -1,0 +1,144 @@
+"""What the policies keep of the full cache's answers, through the real engine.
+
+`values` asks for long values hidden in real text. `prose` follows the full cache's summary of a
+text, and compares the second half of it. Settings are tuned with --tuning, whose texts and values
+appear in no other run.
+"""
+
+import argparse
+import json
+import random
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks import engines, needles
+
+DELAY = 16
+ARMS: list[dict[str, Any]] = [
+    {"kv_policy": "snapkv"},
+    {"kv_policy": "snapkv", "kv_delay": DELAY},
+    {"kv_policy": "readahead-even"},
+    {"kv_policy": "readahead"},
+]
+POOL = 49152
+
+
+def engine(args: argparse.Namespace) -> Any:
+    options = {"enable_trace_replay": True, "max_model_len": args.tokens + args.output + 256}
+    llm = engines.engine(args.pool, model=args.model, **options)
+    # vLLM would end an answer with its forced tokens. Here the model goes on from them.
+    llm.llm_engine.input_processor._normalize_trace_replay_params = lambda *_: None
+    return llm
+
+
+def generate(
+    llm: Any, fields: Any, cases: Sequence[tuple[list[int], list[int], int]], **options: Any
+) -> list[Any]:
+    """Each case is a prompt, the output that is forced, and how many more tokens may follow."""
+    from vllm import SamplingParams
+
+    common = {"temperature": 0, "extra_args": fields, **options}
+    params = [
+        SamplingParams(
+            max_tokens=len(forced) + more, trace_decode_token_ids=forced or None, **common
+        )
+        for _, forced, more in cases
+    ]
+    return llm.generate([{"prompt_token_ids": case[0]} for case in cases], params, use_tqdm=False)
+
+
+def batches(items: list[Any], args: argparse.Namespace, output: int) -> Iterator[list[Any]]:
+    """As many as stay in the prefix cache from one arm to the next."""
+    size = args.pool // (args.tokens + output + 2 * args.capacity + 128)
+    return (items[first : first + size] for first in range(0, len(items), size))
+
+
+def peak(results: Sequence[Any]) -> int:
+    return max(
+        (r.kv_eviction or {}).get("peak_tokens")
+        or len(r.prompt_token_ids) + len(r.outputs[0].token_ids) - 1
+        for r in results
+    )
+
+
+def values(llm: Any, args: argparse.Namespace, arms: list[Any], texts: list[str]) -> None:
+    tokenizer, rng = llm.get_tokenizer(), random.Random(f"{args.tuning} {args.tokens}")
+    kinds = [needles.KINDS[i % len(needles.KINDS)] for i in range(args.items)]
+    items = [
+        needles.needle(tokenizer, kind, rng.choice(texts), args.tokens, args.lead_in, rng)
+        for kind in kinds
+    ]
+    # The step before a cut samples one more token. At least four of a value's come after that.
+    assert all(len(i.forced + tokenizer.encode(f" {i.values[0]}")) >= DELAY + 5 for i in items)
+    results: list[list[Any]] = [[] for _ in arms]
+    for batch in batches(items, args, args.lead_in + 64):
+        cases = [(i.prompt, i.forced, 40 if i.kind in ("uuid", "values") else 12) for i in batch]
+        for fields, found in zip(arms, results, strict=True):
+            found += generate(llm, fields, cases)
+    scores = [[i.score(r.outputs[0].text) for i, r in zip(items, f, strict=True)] for f in results]
+    print(f"| Fields | {' | '.join(needles.KINDS)} | Share | Without gains | Peak tokens |")
+    print("|---" * (len(needles.KINDS) + 4) + "|")
+    for fields, found, own in zip(arms, results, scores, strict=True):
+        sums = [sum(own[first :: len(needles.KINDS)]) for first in range(len(needles.KINDS))]
+        shares = (sum(each) / sum(scores[0]) for each in (own, map(min, own, scores[0])))
+        cells = [json.dumps(fields), *map("{:.1f}".format, sums), *map("{:.0%}".format, shares)]
+        print(f"| {' | '.join(cells)} | {peak(found)} |")
+
+
+def prose(llm: Any, args: argparse.Namespace, arms: list[Any], texts: list[str]) -> None:
+    tokenizer, ask = llm.get_tokenizer(), "Summarize this text at length."
+    room = args.tokens - len(needles.chat(tokenizer, "", ask))
+    chosen = random.Random(0).sample(texts, args.items)
+    prompts = [needles.chat(tokenizer, needles.shortened(tokenizer, t, room), ask) for t in chosen]
+    results: list[list[Any]] = [[] for _ in arms]
+    for batch in batches(prompts, args, args.output):
+        # Sampled, as so small a model's greedy text soon loops, which any policy can follow.
+        free = {"temperature": 0.8, "seed": 0, "min_tokens": args.output, "logprobs": 1}
+        full = generate(llm, None, [(prompt, [], args.output) for prompt in batch], **free)
+        cases = [(r.prompt_token_ids, list(r.outputs[0].token_ids), 0) for r in full]
+        results[0] += full
+        for fields, found in zip(arms[1:], results[1:], strict=True):
+            found += generate(llm, fields, cases, logprobs=1, ignore_eos=True)
+    agreements = [list(map(agreement, results[0], found)) for found in results]
+    print("| Fields | Agreement | Less the first policy's | Peak tokens |\n|---|---|---|---|")
+    for fields, found, own in zip(arms, results, agreements, strict=True):
+        gaps = [a - b for a, b in zip(own, agreements[1], strict=True)]
+        gap = f"{statistics.mean(gaps):+.3f} ± {statistics.stdev(gaps) / len(gaps) ** 0.5:.3f}"
+        print(f"| {json.dumps(fields)} | {statistics.mean(own):.3f} | {gap} | {peak(found)} |")
+
+
+def agreement(full: Any, other: Any) -> float:
+    """How often both would choose the same token, in the second half of the output."""
+    one, two = (
+        [min(top, key=lambda token: top[token].rank) for top in r.outputs[0].logprobs]
+        for r in (full, other)
+    )
+    return statistics.mean([a == b for a, b in zip(one, two, strict=True)][len(one) // 2 :])
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("measure", choices=("values", "prose"))
+    add("--data", type=Path, required=True, help="LongBench items, as JSONL")
+    add("--model", default=engines.MODEL)
+    add("--arms", type=json.loads, default=ARMS, help="a JSON list of request fields")
+    add("--tuning", action="store_true")
+    for name, default in {"tokens": 1024, "capacity": 128, "items": 48, "pool": POOL}.items():
+        add(f"--{name}", type=int, default=default)
+    add("--lead-in", type=int, default=0, help="for values: forced tokens before the answer")
+    add("--output", type=int, default=128, help="for prose")
+    return parser
+
+
+def main() -> None:
+    args = parser().parse_args()
+    arms = [None, *({"kv_capacity": args.capacity} | arm for arm in args.arms)]
+    texts = needles.passages(args.data, args.tokens, half=0 if args.tuning else 1)
+    (values if args.measure == "values" else prose)(engine(args), args, arms, texts)
+
+
+if __name__ == "__main__":
+    main()
