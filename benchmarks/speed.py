@@ -43,10 +43,12 @@ def first_token_ratio(fields: dict[str, Any], rounds: int) -> float:
     return statistics.median(time(fields) / time(None) for _ in range(rounds))
 
 
-def workloads(with_peers: bool = False) -> None:
+def workloads(with_peers: bool = False, only: str | None = None) -> None:
     """Output tokens a second, prefill included."""
     print("| Workload | Engine | Output tokens/s | Ours over it |\n|---|---|---|---|")
     for name, load in WORKLOADS.items():
+        if only not in (None, name):
+            continue
         llm, batch = engine(load["pool"]), prompts(load["requests"], load["prompt"])
         arms = {
             f"ours, {policy}": {"kv_capacity": load["capacity"], "kv_policy": policy}
@@ -131,9 +133,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; default: all")
     parser.add_argument("--peers", action="store_true", help="run the workloads on them too")
+    parser.add_argument("--workload", choices=WORKLOADS, help="run only this one")
     args = parser.parse_args()
     for name in args.parts or PARTS:
-        workloads(args.peers) if name == "workloads" else PARTS[name]()
+        workloads(args.peers, args.workload) if name == "workloads" else PARTS[name]()
         print()
 
 
