@@ -252,8 +252,8 @@ def test_the_block_reaches_the_sdks_stream_helpers_and_stored_responses(client):
 
 def test_counters_start_at_zero_and_published_series_are_bounded(client):
     text = client.get("/metrics").text
-    assert text.count("\nkvevict_generation_tokens_total{") == 11 * 15
-    assert text.count("\nkvevict_evicted_tokens_total{") == 11
+    assert text.count("\nkvevict_generation_tokens_total{") == 14 * 15
+    assert text.count("\nkvevict_evicted_tokens_total{") == 14
     arms = itertools.product(PUBLISHED, ["snapkv", "h2o"], [16 << i for i in range(9)], range(11))
     results = [
         {"task": t, "policy": p, "capacity": c, "protection": f / 20, "score": 1}
