@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from vllm_kvevict.errors import SettingError
+from vllm_kvevict.planning import presets
 from vllm_kvevict.planning.settings import SERVER_KEYS, read_server
 from vllm_kvevict.version import require_supported_vllm
 
@@ -56,9 +57,14 @@ def parse(command: str, argv: list[str]) -> argparse.Namespace:
     args = parser.parse_args(["serve", *argv])
     given = {k: v for k in SERVER_KEYS if (v := vars(args).pop(f"kvevict_{k}")) is not None}
     others = args.additional_config or {}
+    if "presets" in given:  # read once, so that all processes agree
+        try:
+            given["presets"] = presets.load(given["presets"])
+        except ValueError as error:
+            serve.error(f"--kv-presets {error}")
     try:
-        read_server(others.get("kvevict", {}))
-        config = others.get("kvevict", {}) | given
+        config = others.get("kvevict", {})
+        config = config | given if isinstance(config, dict) else config
         read_server(config)
     except SettingError as error:
         serve.error(

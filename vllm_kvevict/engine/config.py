@@ -10,6 +10,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_kvevict import policies
 from vllm_kvevict.cut.footprint import Demand
+from vllm_kvevict.errors import SettingError
 from vllm_kvevict.planning.planner import Limits, Prompt, plan_request, tokens_per_ring
 from vllm_kvevict.planning.settings import ServerSettings, Settings, read_server
 from vllm_kvevict.planning.values import MAX_TOKENS
@@ -33,8 +34,9 @@ def server_settings(config: VllmConfig) -> ServerSettings:
     assert isinstance(config.additional_config, dict)
     server = read_server(config.additional_config[KEY])
     # Under CUDA graphs, the uneven kernel is launched for every batch, whether needed or not.
-    default = policies.registry().get(server.defaults.policy or "")
-    wanted = (on_cpu() or bool(default and default.uneven)) and not current_platform.is_cpu()
+    named = (each.policy for each in (server.defaults, *(server.presets or {}).values()))
+    needed = any(name and name != policies.NONE and policies.get(name).uneven for name in named)
+    wanted = (on_cpu() or needed) and not current_platform.is_cpu()
     uneven = wanted if server.uneven is None else server.uneven
     max_window = server.max_window or (64 if on_cpu() else 32)
     return replace(server, uneven=uneven, max_window=max_window)
@@ -54,8 +56,9 @@ def tokens_in(pool: KVCacheConfig) -> int:
 def demand(config: VllmConfig) -> Demand:
     server, scheduler = server_settings(config), config.scheduler_config
     window = server.max_window or 0
-    capacity = server.defaults.capacity or server.max_capacity
-    per_ring = tokens_per_ring(replace(server.defaults, capacity=capacity), window)
+    defaults = server.defaults_for()
+    capacity = defaults.capacity or server.max_capacity
+    per_ring = tokens_per_ring(replace(defaults, capacity=capacity), window)
     return Demand(window, scheduler.max_num_seqs, per_ring, server.rings, roomy=on_cpu())
 
 
@@ -70,11 +73,17 @@ def limits(config: VllmConfig, server: ServerSettings) -> Limits:
 
 
 def check_defaults(config: VllmConfig) -> None:
-    """Fail now if the server's defaults would fail every request."""
+    """Fail now if the server's defaults, or a preset's, would fail every request."""
     server = server_settings(config)
-    named = server.defaults.capacity or server.max_capacity or server.defaults.policy == "none"
-    asked = Settings() if named else Settings(capacity=MAX_TOKENS)
-    plan_request(asked, server, limits(config, server), Prompt(num_tokens=1, max_output_tokens=1))
+    for preset in (None, *(server.presets or ())):
+        defaults, limit = server.defaults_for(preset), server.max_capacity or MAX_TOKENS
+        capacity = None if defaults.policy == "none" else min(defaults.capacity or limit, limit)
+        asked, prompt = Settings(capacity, preset=preset), Prompt(num_tokens=1, max_output_tokens=1)
+        try:
+            plan_request(asked, server, limits(config, server), prompt)
+        except SettingError as error:
+            where = f"in the preset {preset}, " if preset else ""
+            raise SettingError(error.field, f"{where}{error}") from None
 
 
 def refuse(feature: str, remedy: str) -> ValueError:

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from fractions import Fraction
 
 from vllm_kvevict import policies
 from vllm_kvevict.errors import SettingError, bad_value
-from vllm_kvevict.planning.protection import Lines, Protection, Span, fill, merge
-from vllm_kvevict.planning.settings import DEFAULT_POLICY, DEFAULT_PROTECT, ServerSettings, Settings
+from vllm_kvevict.planning.protecting import at_fault, exact, protect
+from vllm_kvevict.planning.protection import Lines, Span
+from vllm_kvevict.planning.settings import DEFAULT_POLICY, ServerSettings, Settings
 from vllm_kvevict.planning.timetable import Plan
 from vllm_kvevict.policies import History, Policy
 
@@ -56,16 +56,17 @@ def plan_request(
     asked: Settings, server: ServerSettings, limits: Limits, prompt: Prompt
 ) -> Plan | None:
     """The plan for one prompt, or `None` if it keeps its whole cache."""
-    settings = asked.over(server.defaults)
+    settings = asked.over(server.defaults_for(asked.preset))
     capacity = _capacity(asked, settings, server.max_capacity, prompt)
     if capacity is None:
         _require_room(prompt.max_tokens, prompt, limits, None, asked)
         return None
 
     policy = _policy(settings.policy or DEFAULT_POLICY, limits)
-    protection = _protection(asked, settings, capacity, prompt)
+    nominal = capacity
+    capacity, protection = protect(asked, settings, nominal, server.max_capacity, prompt)
     window = (
-        _default_window(policy, capacity, limits) if settings.window is None else settings.window
+        _default_window(policy, nominal, limits) if settings.window is None else settings.window
     )
     window = min(window, capacity - protection.num_fixed)
     if (num_queries := policy.num_queries(window)) > limits.max_window:
@@ -78,13 +79,18 @@ def plan_request(
         policy=policy.name,
         capacity=capacity,
         prompt_tokens=prompt.num_tokens,
-        interval=max(_interval(settings, capacity), server.min_interval or 1),
+        interval=max(_interval(settings, nominal), server.min_interval or 1),
         protection=protection,
         window=policy.recent(window),
         pool=settings.pool or policy.pool,
         num_queries=num_queries,
         history_from={History.ALL: 0, History.OUTPUT: prompt.num_tokens}.get(policy.history),
         carries=policy.carries,
+        looks=settings.look is not False,
+        pressure=settings.when == "pressure" and not server.max_capacity,
+        preset=settings.preset,
+        raised=capacity > nominal,
+        explain=bool(settings.explain),
     )
     too_long = prompt.num_tokens > limits.pool_tokens
     if settings.prefill == "chunked" or (too_long and settings.prefill != "full"):
@@ -101,6 +107,9 @@ def plan_request(
     first = plan.leg()
     blocks = sum(math.ceil(n / limits.block_size) for n in (first.due, first.keeps))
     room_to_copy = blocks * limits.block_size <= limits.pool_tokens
+    if plan.pressure and plan.chunk and not too_long:
+        whole = plan_request(replace(asked, prefill="full"), server, limits, prompt)
+        plan = replace(plan, whole=whole)
     return replace(plan, keep_cached=room_to_copy and prompt.num_tokens > capacity)
 
 
@@ -127,7 +136,7 @@ def _delayed(
 
 def evicts(asked: Settings, server: ServerSettings) -> bool:
     """Whether a request has a capacity, whatever its prompt."""
-    settings = asked.over(server.defaults)
+    settings = asked.over(server.defaults_for(asked.preset))
     sized = settings.capacity or settings.retention or server.max_capacity
     return bool(sized) and settings.policy != policies.NONE
 
@@ -149,11 +158,6 @@ def tokens_per_ring(defaults: Settings, max_window: int) -> float:
     return (capacity + interval) / share
 
 
-def _exact(share: float) -> Fraction:
-    """The share as it was written, so that 0.29 of 100 is 29."""
-    return Fraction(str(share))
-
-
 def _capacity(asked: Settings, settings: Settings, limit: int | None, prompt: Prompt) -> int | None:
     over_limit = f"this server keeps at most {limit} entries a request (--kv-max-capacity)"
     if settings.policy == policies.NONE:
@@ -162,16 +166,17 @@ def _capacity(asked: Settings, settings: Settings, limit: int | None, prompt: Pr
         return None
     capacity = settings.capacity or limit
     if settings.retention:
-        retained = math.ceil(_exact(settings.retention) * prompt.num_tokens)
+        retained = math.ceil(exact(settings.retention) * prompt.num_tokens)
         if limit and asked.retention and retained > limit:
             raise bad_value("kv_retention", asked.retention, f"keeps {retained}, but {over_limit}")
-        capacity = min(max(retained, MIN_RETAINED), limit or MIN_RETAINED + retained)
-    if capacity is None and asked.policy:
-        problem = "needs kv_capacity or kv_retention, as this server has no default capacity"
-        raise bad_value("kv_policy", asked.policy, problem)
-    if capacity and limit and capacity > limit:
+        capacity = max(retained, settings.min_capacity or MIN_RETAINED)
+    for name in ("policy", "explain") if capacity is None else ():
+        if value := getattr(asked, name):
+            problem = "needs kv_capacity or kv_retention, as this server has no default capacity"
+            raise bad_value(f"kv_{name}", value, problem)
+    if limit and (asked.capacity or 0) > limit:
         raise bad_value("kv_capacity", capacity, over_limit)
-    return capacity
+    return capacity and min(capacity, limit or capacity)
 
 
 def _policy(name: str, limits: Limits) -> Policy:
@@ -183,48 +188,6 @@ def _policy(name: str, limits: Limits) -> Policy:
         problem = "moves entries between layers, so it needs --pipeline-parallel-size 1"
         raise bad_value("kv_policy", name, problem)
     return policy
-
-
-def _protection(asked: Settings, settings: Settings, capacity: int, prompt: Prompt) -> Protection:
-    share = DEFAULT_PROTECT if settings.protect is None else settings.protect
-    each_end = max(4, math.floor(_exact(share) * capacity)) if share else 0
-    prefix = each_end if settings.protect_prefix is None else settings.protect_prefix
-    suffix = each_end if settings.protect_suffix is None else settings.protect_suffix
-    length = prompt.num_tokens
-    for span in settings.protect_spans or ():
-        if span[1] > length:
-            raise bad_value("kv_protect_spans", list(span), f"the prompt has only {length} tokens")
-    tail = (max(length - (settings.protect_tail or 0), 0), length)
-    located = tuple(prompt.locate(settings))
-    spans = merge([(0, prefix), tail, *(settings.protect_spans or ()), *located])
-    if (needed := Protection(spans).num_fixed + suffix) <= capacity:
-        lines, dropped = prompt.locate_lines(settings).within(min(capacity // 2, capacity - needed))
-        spans = merge([*spans, *lines])
-        room = capacity - Protection(spans).num_fixed - suffix
-        return Protection(fill(spans, merge(prompt.locate_more(settings)), room), suffix, dropped)
-    sizes = {
-        "protect": 2 * each_end,
-        "protect_prefix": prefix,
-        "protect_suffix": suffix,
-        "protect_tail": tail[1] - tail[0],
-        "protect_spans": Protection(merge(settings.protect_spans or ())).num_fixed,
-        **dict.fromkeys(("protect_roles", "protect_text"), Protection(merge(located)).num_fixed),
-    }
-    named = [f"kv_{k}" for k, v in vars(settings).items() if v and k in sizes and k != "protect"]
-    raise SettingError(
-        _at_fault(asked, sizes, capacity // 4),
-        f"protection ({', '.join([f'kv_protect={share:g}', *named])}) covers {needed} tokens, "
-        f"more than kv_capacity={capacity}: {prefix} at the start, {suffix} at the end and "
-        f"{needed - prefix - suffix} between. Raise the capacity or protect less",
-    )
-
-
-def _at_fault(asked: Settings, sizes: dict[str, int], least: int) -> str:
-    """Of the fields that the request itself named, the largest, or else its capacity."""
-    own = {name: size for name, size in sizes.items() if getattr(asked, name)}
-    if own and (max(own.values()) >= least or not (asked.capacity or asked.retention)):
-        return f"kv_{max(own, key=own.__getitem__)}"
-    return "kv_retention" if asked.retention else "kv_capacity"
 
 
 def _require_room(
@@ -243,7 +206,7 @@ def _require_room(
     sizes = f"kv_interval={plan.interval}" + (f" or kv_chunk={plan.chunk}" if plan.chunk else "")
     growth = {"interval": plan.interval, "chunk": plan.chunk if plan.num_early_cuts else 0}
     raise SettingError(
-        _at_fault(asked, growth, plan.capacity // 2),
+        at_fault(asked, growth, plan.capacity // 2),
         f"kv_capacity={plan.capacity}: {problem}. Lower it, or {sizes}",
     )
 

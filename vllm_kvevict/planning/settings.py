@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_kvevict import policies
 from vllm_kvevict.errors import SettingError, bad_value
-from vllm_kvevict.planning import values
+from vllm_kvevict.planning import presets, values
 from vllm_kvevict.planning.protection import Span
 
 DEFAULT_POLICY = "snapkv"
@@ -47,6 +47,18 @@ class Settings:
     protect_after: tuple[str, ...] | None = _setting(
         values.texts, "a string that stays with the rest of its line; may be repeated"
     )
+    when: str | None = _setting(
+        values.choice("always", "pressure"), "always, or pressure: only when blocks run short"
+    )
+    min_capacity: int | None = _setting(values.whole(1), "the least that kv_retention gives")
+    preset: str | None = _setting(presets.name, "a named set of these settings, such as auto")
+    explain: bool | None = _setting(values.switch, "report which prompt tokens survived")
+    look: bool | None = _setting(values.switch, "score at the question if the cut comes later")
+
+    @property
+    def named(self) -> bool:
+        """Whether these ask for eviction themselves. A preset's values count as defaults."""
+        return bool(self.capacity or self.retention or self.policy)
 
     def over(self, defaults: "Settings") -> "Settings":
         """These settings, with `defaults` wherever they are silent."""
@@ -78,6 +90,30 @@ class ServerSettings:
     )
     min_interval: int | None = _setting(values.whole(1), "a smaller kv_interval is raised to this")
     min_chunk: int | None = _setting(values.whole(1), "a smaller kv_chunk is raised to this")
+    presets: Mapping[str, Settings] | None = _setting(
+        lambda tables: _read_presets(tables), "a TOML file with a table for each preset"
+    )
+
+    @property
+    def preset_names(self) -> list[str]:
+        """The built-in preset, and the operator's."""
+        return list(dict.fromkeys([presets.AUTO, *(self.presets or ())]))
+
+    def defaults_for(self, preset: str | None = None) -> Settings:
+        """What stands where a request with that preset is silent.
+
+        The server's default preset is part of its defaults, and gives way to its other flags.
+        """
+        own = self.defaults.over(self._preset(self.defaults.preset))
+        return replace(self._preset(preset), preset=preset).over(own)
+
+    def _preset(self, name: str | None) -> Settings:
+        if name is None:
+            return Settings()
+        if name not in self.preset_names:
+            known = ", ".join(self.preset_names)
+            raise bad_value("kv_preset", name, f"unknown preset. Known: {known}")
+        return (self.presets or {}).get(name) or Settings(**presets.auto(bool(self.uneven)))
 
 
 REQUEST_FIELDS = {f"kv_{f.name}": f.metadata for f in fields(Settings)}
@@ -85,6 +121,9 @@ SERVER_KEYS = {
     f.name: f.metadata
     for f in (*fields(Settings), *fields(ServerSettings))
     if f.metadata and not f.metadata["per_prompt"]
+}
+PRESET_KEYS = {
+    f.name: f.metadata for f in fields(Settings) if f.name in SERVER_KEYS and f.name != "preset"
 }
 
 
@@ -116,6 +155,23 @@ def _read(given: Mapping[str, Any], known: Mapping[str, Any], prefix: str) -> di
     return read
 
 
+def _read_presets(tables: object) -> dict[str, Settings]:
+    if not isinstance(tables, Mapping) or len(tables) > presets.MAX_PRESETS:
+        raise ValueError(f"must hold a table for each preset, at most {presets.MAX_PRESETS}")
+    found: dict[str, Settings] = {}
+    for title, table in tables.items():
+        try:
+            if not isinstance(table, Mapping):
+                raise ValueError("is not a table. Put each preset's keys under a [name]")
+            spelt = {k.lower().replace("-", "_").removeprefix("kv_"): v for k, v in table.items()}
+            if presets.name(title) in found or len(spelt) < len(table):
+                raise ValueError("it, or one of its keys, is given twice")
+            found[presets.name(title)] = Settings(**_read(spelt, PRESET_KEYS, ""))
+        except ValueError as error:
+            raise ValueError(f"in {str(title)[:64]!a}: {error}") from None
+    return found
+
+
 def read_request(args: Mapping[str, Any] | None) -> Settings:
     """Read the `kv_*` entries of `vllm_xargs` or `extra_args`. Raises `SettingError`."""
     return Settings(**_read(eviction_fields(args), REQUEST_FIELDS, "kv_"))
@@ -133,4 +189,11 @@ def read_server(config: object) -> ServerSettings:
             raise bad_value("capacity", defaults.capacity, f"must not exceed max_capacity={limit}")
         if defaults.policy == policies.NONE:
             raise SettingError("policy", "policy='none' cannot be the default under max_capacity")
+        for name, preset in (server.presets or {}).items():
+            if preset.policy == policies.NONE:
+                raise SettingError("presets", f"{name} has policy='none', under max_capacity")
+    try:
+        server.defaults_for()
+    except SettingError as error:
+        raise SettingError("preset", str(error)) from None
     return server

@@ -22,6 +22,11 @@ class Usage:
     peak_tokens: int
     delay: int = 0
     protect_after_dropped: int = 0
+    when: str | None = None
+    preset: str | None = None
+    replay: list[dict[str, object] | None] | None = None
+    """Under pressure, for each choice: the fields that repeat its cuts, if it had any."""
+    kept_share: list[float] | None = None
 
     def block(self) -> dict[str, object]:
         """As a response has it: a key with a default is there only if it says something."""
@@ -29,7 +34,10 @@ class Usage:
         return {field.name: value for field, value in values if field.default is MISSING or value}
 
     def __add__(self, other: "Usage") -> "Usage":
-        """Sum the counts. Of capacities or delays that differ, the largest is shown."""
+        """Sum the counts. Of capacities or delays that differ, the largest is shown.
+
+        `replay` and `kept_share` belong to single sequences, and are left out.
+        """
         return Usage(
             self.policy,
             max(self.capacity, other.capacity),
@@ -39,6 +47,8 @@ class Usage:
             self.peak_tokens + other.peak_tokens,
             max(self.delay, other.delay),
             self.protect_after_dropped + other.protect_after_dropped,
+            self.when,
+            self.preset,
         )
 
 
@@ -117,6 +127,16 @@ class Plan:
     """How many output tokens are computed before any cut from the prompt's end on."""
     carries: bool = False
     """Whether the policy takes scores from one cut to the next."""
+    looks: bool = True
+    """Whether such a policy gets its `look`."""
+    pressure: bool = False
+    """Whether the scheduler lengthens the delay until blocks run short."""
+    whole: "Plan | None" = None
+    """What it then starts from, if this plan reads in chunks a prompt that the pool could hold."""
+    preset: str | None = None
+    raised: bool = False
+    """Whether protection made the capacity larger than the default."""
+    explain: bool = False
 
     @property
     def stride(self) -> int:
@@ -142,13 +162,22 @@ class Plan:
         return max(self.prompt_tokens + self.delay, grown)
 
     @property
-    def look(self) -> int:
-        """If the first late cut would miss the question, where it is scored and carried, else 0.
+    def best_view(self) -> int:
+        """Where the window holds the question's end and the answer's start."""
+        return max(self.prompt_tokens + (self.num_queries + 1) // 2, self.num_queries)
 
-        That is where the window holds the question's end and the answer's start.
-        """
-        at = max(self.prompt_tokens + (self.num_queries + 1) // 2, self.num_queries)
-        return at if self.carries and at < self.first_late_cut else 0
+    @property
+    def look(self) -> int:
+        """If the first late cut would miss the question, where it is scored and carried, else 0."""
+        at = self.best_view
+        return at if self.carries and self.looks and at < self.first_late_cut else 0
+
+    @property
+    def replay(self) -> dict[str, object]:
+        """Added to the request's own fields, these give the same cuts without any pressure."""
+        prefill = "chunked" if self.chunk else "full"
+        fields = {"kv_when": "always", "kv_delay": self.delay, "kv_prefill": prefill}
+        return fields | ({"kv_look": False} if self.carries and not self.looks else {})
 
     def next_cut(self, num_tokens: int) -> int:
         """The first cut after `num_tokens`."""
@@ -208,6 +237,8 @@ class Plan:
             peak_tokens=self.peak(num_tokens),
             delay=self.delay,
             protect_after_dropped=self.protection.lines_dropped,
+            when="pressure" if self.pressure else None,
+            preset=self.preset,
         )
 
 
@@ -222,10 +253,17 @@ class Ledger:
     """The plan in force."""
     first_cut: int | None = None
     """`None` until there has been one. The later ones follow from the plan."""
+    kept_share: list[float] | None = None
+    """For `kv_explain`, once the prompt has been cut."""
 
     def usage(self, num_output_tokens: int) -> Usage:
-        planned = self.plan.usage(num_output_tokens)
-        computed = planned.kept_tokens + planned.evicted_tokens
-        if self.first_cut is not None and self.first_cut <= computed:
-            return planned
-        return replace(planned, kept_tokens=computed, evicted_tokens=0, peak_tokens=computed)
+        plan, usage = self.plan, self.plan.usage(num_output_tokens)
+        computed = usage.kept_tokens + usage.evicted_tokens
+        if not (cut := self.first_cut is not None and self.first_cut <= computed):
+            usage = replace(usage, kept_tokens=computed, evicted_tokens=0, peak_tokens=computed)
+        if plan.pressure:
+            usage = replace(usage, replay=[plan.replay if cut else None], delay=plan.delay * cut)
+        if plan.explain:
+            shares = self.kept_share if plan.first_late_cut <= computed else None
+            usage = replace(usage, kept_share=shares or [1.0] * plan.prompt_tokens)
+        return usage
