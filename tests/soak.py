@@ -36,7 +36,10 @@ def one_request(client, seed):
         "kv_policy": choose.choice(list(policies.registry())),
         "kv_capacity": choose.randrange(40, 300),
         "kv_prefill": choose.choice(["auto", "chunked"]),
+        "kv_when": choose.choice(["always", "pressure"]),
     }
+    if seed % 4 == 0:
+        fields = {"kv_preset": "auto"}
     length = choose.randrange(1, 800 if kind == "plain" else 3000)
     body = {
         "prompt": models.tokens(3000, seed % 5)[:length],
@@ -76,8 +79,11 @@ def main():
                 memory.append(sum(each.memory_info().rss for each in family) >> 20)
                 print(f"{kinds.total()} requests, pool empty, {memory[-1]} MiB", flush=True)
             preemptions = processes.metric(client, "vllm:num_preemptions_total")
+            cuts = processes.metric(client, "kvevict_pressure_cuts_total")
+            assert cuts, "no request was cut under pressure"
             assert "Traceback" not in client.log(), client.log()
-    print(f"{dict(kinds)}, {preemptions:.0f} preemptions, {time.monotonic() - began:.0f} s")
+    events = f"{cuts:.0f} cut under pressure, {preemptions:.0f} preemptions"
+    print(f"{dict(kinds)}, {events}, {time.monotonic() - began:.0f} s")
     if memory[-1] > MAX_GROWTH * memory[1]:  # the first round fills the allocators' caches
         sys.exit("Memory grew.")
 

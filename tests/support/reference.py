@@ -58,7 +58,9 @@ class Rules:
         kept = math.ceil(self.window / 2) if reads_ahead else self.window
         self.recent = max(kept, get("kv_protect_suffix", ends))
         look = max(self.prompt + max(kept, 1), self.window)
-        self.look = look if reads_ahead and look < self.first_late else None
+        self.look = (
+            look if reads_ahead and get("kv_look", True) and look < self.first_late else None
+        )
 
     def is_cut(self, count):
         if count < self.prompt:

@@ -58,6 +58,10 @@ class Task:
     """The ring is no longer the request's after this task."""
     new_queries: int | None = None
     """How many of the last of the queries are to be accumulated, if not all."""
+    plan: Plan | None = None
+    """Replaces the one that the request started with, once pressure has decided its delay."""
+    explains: bool = False
+    """The scheduler will ask which of the prompt's tokens survived this cut."""
 
 
 @dataclass
@@ -71,6 +75,8 @@ class Step:
     tasks: list[Task] = field(default_factory=list)
     rings: dict[str, int] = field(default_factory=dict)
     """The query rings that are lent from this step on."""
+    paused: list[str] = field(default_factory=list)
+    """Requests whose rings record nothing after this step."""
 
 
 def attach_step(output: "SchedulerOutput", step: Step) -> None:
@@ -116,3 +122,5 @@ class Snapshot:
     """This and `reserved_bytes` are of the worker that has most."""
     reserved_bytes: int = 0
     ring_waiting_requests: int = 0
+    pressure_cuts: int = 0
+    """Requests whose first cut pressure brought about. Drained like `freed_blocks`."""

@@ -26,6 +26,7 @@ from tests.support.models import tokens
 from vllm_kvevict.cut.footprint import SPILL_ROWS
 from vllm_kvevict.engine.messages import attach_plan, step_of, take_ledger
 from vllm_kvevict.engine.scheduling.manager import EvictingManager
+from vllm_kvevict.engine.scheduling.progress import Dormant
 from vllm_kvevict.engine.scheduling.rings import WHOLE
 from vllm_kvevict.errors import SettingError
 from vllm_kvevict.planning.planner import Limits, Prompt, plan_request
@@ -49,6 +50,7 @@ fields = st.just({}) | st.fixed_dictionaries(
         "kv_prefill": st.sampled_from(["auto", "chunked"]),
         "kv_chunk": st.integers(16, 50),
         "kv_delay": st.just(0) | st.integers(1, 40),
+        "kv_when": st.sampled_from(["always", "pressure"]),
     }
 )
 
@@ -104,7 +106,10 @@ class Machine(RuleBasedStateMachine):
                 priority=priority,
                 block_hasher=hasher,
             )
-            request.plan, request.ledger = plan, None
+            request.plan, request.ledger, request.dormant = plan, None, plan and plan.pressure
+            request.replan = lambda more: plan_request(
+                read_request(fields | more), ServerSettings(), limits, prompt
+            )
             self.requests.append(request)
             self.scheduler.add_request(request)
 
@@ -131,19 +136,24 @@ class Machine(RuleBasedStateMachine):
             if ledger := take_ledger(output.kv_transfer_params or {}):
                 assert (ledger.plan, ledger.first_cut) == (request.plan, request.plan.first_cut)
                 request.ledger = ledger
-            if request.plan and request.plan.first_cut < request.num_tokens:
+            if request.plan and request.plan.first_cut < request.num_tokens and not request.dormant:
                 assert request.ledger
 
     def execute(self, output):
         """What a worker does, with a label in place of each key and value."""
         step, cached = step_of(output), output.scheduled_cached_reqs
         self.seen["preempted"] += len(output.preempted_req_ids)
+        for name, progress in self.scheduler.progress.items():
+            request = self.requests[int(name)]
+            if request.dormant and not isinstance(progress, Dormant):
+                self.wake(request, progress.plan)
+            assert request.dormant or progress.plan == request.plan
         for new in output.scheduled_new_reqs:
             request = self.requests[int(new.req_id)]
             if new.req_id in step.started or new.req_id not in self.scheduler.progress:
                 held = [self.label(request, p) for p in range(new.num_computed_tokens)]
                 self.running[new.req_id] = types.SimpleNamespace(
-                    held=held, cuts=0, ring=None, looked=0
+                    held=held, cuts=0, ring=None, looked=0, paused=False
                 )
                 self.seen["hit"] += bool(held and request.plan)
             state = self.running[new.req_id]
@@ -158,7 +168,7 @@ class Machine(RuleBasedStateMachine):
             )
             state.start = start
         for name, ring in step.rings.items():
-            self.running[name].ring = ring
+            self.running[name].ring, self.running[name].paused = ring, False
         self.seen["waited for a ring"] += bool(self.scheduler.rings.refused)
         sampled = []
         for name, count in output.num_scheduled_tokens.items():
@@ -171,7 +181,8 @@ class Machine(RuleBasedStateMachine):
                 exact = true and not state.cuts
                 state.held.append(self.label(request, position) if exact else (name, position))
                 self.slots[self.slot(state.table, len(state.held) - 1)] = state.held[-1]
-                self.queries[state.ring, position % RING] = (name, position)
+                if not state.paused:
+                    self.queries[state.ring, position % RING] = (name, position)
             sampled.append([SAMPLED] * (state.start + count >= len(state.text)))
         for name in output.num_scheduled_tokens:
             state = self.running[name]
@@ -187,9 +198,23 @@ class Machine(RuleBasedStateMachine):
                 self.cut(task)
             elif self.requests[int(task.request_id)].plan.carries:
                 self.running[task.request_id].looked = task.end
+        for name in step.paused:
+            self.running[name].paused = True
         return ModelRunnerOutput(
             req_ids=list(output.num_scheduled_tokens), sampled_token_ids=sampled
         )
+
+    def wake(self, request, plan):
+        """Pressure decides once, changes no token that is out, and can be replayed."""
+        assert plan.first_cut >= request.num_tokens or not request.num_output_tokens
+        again = request.replan(plan.replay)
+        assert (again.leg(), again.peak(512), again.window) == (
+            plan.leg(),
+            plan.peak(512),
+            plan.window,
+        )
+        self.seen["woken late"] += plan.delay > request.plan.delay
+        request.plan, request.dormant = plan, False
 
     def read_queries(self, task):
         state, wanted = self.running[task.request_id], range(task.first_query, task.end)
@@ -255,7 +280,7 @@ class Machine(RuleBasedStateMachine):
             aborted = request.status == RequestStatus.FINISHED_ABORTED
             assert aborted or request.num_output_tokens == request.max_tokens
         assert self.pool.get_usage() == 0 and not self.scheduler.progress
-        assert not self.scheduler.rings.claims
+        assert not self.scheduler.rings.claims and not self.scheduler.pressure.requests
         self.rings_are_accounted_for()
 
 
@@ -286,6 +311,7 @@ def test_no_block_is_leaked_or_written_while_shared_and_every_request_ends(
         settings=settings(max_examples=30, stateful_step_count=25, phases=[Phase.generate]),
     )
     assert min(seen["preempted"], seen["hit"], seen["cut"]) > 5, seen
+    assert seen["woken late"], seen
 
 
 @pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])

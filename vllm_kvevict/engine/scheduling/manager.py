@@ -58,7 +58,7 @@ class EvictingManager(FullAttentionManager):
         rewritten = self._rewritten(plan)
         # Admission found room for a copy only if the cut follows the prompt at once. After a delay
         # it is made if there is room, as nobody should be preempted to keep a prompt cached.
-        at_once = plan.first_cut <= plan.prompt_tokens
+        at_once = plan.first_cut <= plan.prompt_tokens and not plan.pressure
         if plan.keep_cached and (at_once or len(rewritten) <= self.spare_blocks()):
             return list(rewritten)
         others = [block.ref_cnt - 1 for block in self.req_to_blocks.get(request_id, ())]

@@ -1,6 +1,6 @@
 """How far through its timetable the scheduler has taken a request."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from vllm_kvevict.planning.timetable import Plan
 from vllm_kvevict.planning.values import MAX_TOKENS
@@ -31,13 +31,71 @@ class Progress:
         self.last_cut, self.evicted, self.due = leg.start, leg.evicted, leg.due
 
     def reserved(self, num_tokens: int) -> int:
-        """Blocks for a delay are taken with the prompt's last, or newcomers would get them."""
-        if num_tokens < (prompt := self.plan.prompt_tokens):
+        """Blocks for a delay are taken with the prompt's last, or newcomers would get them.
+
+        Under pressure they are only kept from newcomers, as those that run may need them first.
+        """
+        if num_tokens < (prompt := self.plan.prompt_tokens) or self.plan.pressure:
             return num_tokens
         return max(num_tokens, min(prompt + self.plan.delay, self.most))
+
+    @property
+    def borrows(self) -> bool:
+        """Whether it may have to wait for a ring before its next cut."""
+        return self.leg.first_query is not None
+
+    def afresh(self) -> "Progress":
+        return Progress(self.plan, most=self.most)
 
     def needs_ring(self, end: int) -> bool:
         """For a step that ends at `end`. A window is not recorded for a cut that cannot come."""
         if (leg := self.leg).first_query is None or end <= leg.first_query:
             return False
         return self.plan.history_from is not None or leg.cut <= self.most
+
+
+@dataclass
+class Dormant(Progress):
+    """A request that keeps its full cache until there is pressure. Its plan's cuts never come.
+
+    Around its prompt's end it borrows a ring, if one is spare, as the question's queries are the
+    ones that matter. A policy that carries scores keeps them there, unread, for a later look.
+    """
+
+    asked: Plan = field(kw_only=True)
+    """As the front end planned it."""
+    looked: bool = False
+
+    @classmethod
+    def of(cls, asked: Plan, most: int) -> "Dormant":
+        never = replace(asked.whole or asked, delay=MAX_TOKENS, looks=False)
+        return cls(never, most=most, asked=asked)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.base = base = self.asked.whole or self.asked
+        self.will_look = base.carries and base.looks
+        first = min(base.first_late_cut, base.best_view if self.will_look else MAX_TOKENS)
+        last = base.best_view if self.will_look else base.prompt_tokens + base.num_queries
+        listens = base.num_queries and base.history_from is None and first <= last
+        self.listens = range(first - base.num_queries, last) if listens else range(0)
+        """The positions whose queries are recorded."""
+
+    @property
+    def borrows(self) -> bool:
+        return self.plan.history_from is not None
+
+    def afresh(self) -> "Dormant":
+        return Dormant.of(self.asked, self.most)
+
+    def earliest_cut(self, computed: int, known: int, has_ring: bool) -> int:
+        """Once a window is recorded, and too late to change any of the `known` tokens."""
+        recording = has_ring and computed <= self.listens.stop
+        ready = computed + (1 if recording else max(self.base.num_queries, 1))
+        return max(ready, known, self.base.first_late_cut)
+
+    def woken(self, computed: int, known: int, has_ring: bool) -> Plan:
+        base, cut = self.base, self.earliest_cut(computed, known, has_ring)
+        heard = has_ring or self.looked or computed <= self.listens.start
+        delay = base.delay if cut == base.first_late_cut else cut - base.prompt_tokens
+        return replace(base, delay=delay, looks=base.looks and heard)

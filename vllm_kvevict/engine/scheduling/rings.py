@@ -55,6 +55,28 @@ class Lender:
         self.lent.append(request_id)
         return True
 
+    def claim(self, request_id: str, plan: Plan) -> bool:
+        """Claim ahead of the first loan, or in place of a spare one's claim, if time is left."""
+        more = claim_of(plan) - self.claims.get(request_id, 0)
+        if more > self._unclaimed:
+            return False
+        self.claims[request_id] = claim_of(plan)
+        self._unclaimed -= more
+        return True
+
+    def lend_spare(self, request_id: str) -> None:
+        """To a request that will not wait for it, if nobody else needs it."""
+        if self._free and self._unclaimed >= WHOLE and not self.closed:
+            self.claims[request_id] = WHOLE
+            self._unclaimed -= WHOLE
+            self.loans[request_id] = self._free.pop()
+            self.lent.append(request_id)
+
+    @property
+    def short(self) -> bool:
+        """Whether spare loans should end."""
+        return bool(self.refused) or 2 * self._unclaimed < self.num_rings * WHOLE
+
     def take_back(self, request_id: str) -> None:
         """At once, as with blocks: only a later step can write to it, and steps run in order."""
         if request_id in self.loans:

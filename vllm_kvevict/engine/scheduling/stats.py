@@ -1,11 +1,12 @@
-"""Says how full the pool is. Nothing is collected per step, or unless someone asks."""
+"""Says how full the pool is, and what a cut kept. Nothing is collected unless someone asks."""
 
 import bisect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from typing import cast
+from typing import Any, cast
 
+import numpy as np
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
@@ -72,7 +73,23 @@ def snapshot(core: EngineCore, drain: bool) -> dict[str, object]:
     if drain and scheduler.untimed_tasks:
         scheduler.untimed_tasks = False
         found.eviction_seconds = max(core.collective_rpc("kvevict_seconds"), key=sum)
+        found.pressure_cuts, scheduler.pressure_cuts = scheduler.pressure_cuts, 0
         for manager in managers:
             found.freed_blocks += manager.freed_blocks
             manager.freed_blocks = 0
     return asdict(found)
+
+
+def connect_workers(
+    add: Callable[..., None], core: EngineCore, *args: object, **kwargs: object
+) -> None:
+    """Let the scheduler ask what a cut kept. That waits for workers, so only `kv_explain` does."""
+
+    def kept_shares(request_id: str) -> list[float]:
+        ranks: list[Any] = core.collective_rpc("kvevict_kept", args=(request_id,))
+        holders, heads = zip(*filter(None, ranks), strict=True)
+        return (np.sum(holders, axis=0) / sum(heads)).round(4).tolist()
+
+    if isinstance(core.scheduler, SyncScheduler):
+        core.scheduler.kept_shares = kept_shares
+    add(core, *args, **kwargs)

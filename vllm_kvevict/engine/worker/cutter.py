@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+import torch
+from torch import Tensor
+
 from vllm_kvevict.cut.compaction import Compactor
 from vllm_kvevict.cut.state import Held, PagedTask
 from vllm_kvevict.engine.messages import Task
@@ -13,9 +16,14 @@ class Cutter:
         self.compactor, self.block_size = compactor, block_size
         self.stopwatch = Stopwatch(compactor.cache.device)
         self.held: dict[str, Held] = {}
+        self.explained: dict[str, list[tuple[Tensor, int]]] = {}
+        """For `kv_explain`: how many heads hold each prompt token, and how many there are."""
 
     def run(self, tasks: Sequence[Task], rows: Callable[[Task], list[int]]) -> list[PagedTask]:
         """`rows` says where a task's queries were recorded."""
+        for task in tasks:
+            if task.plan:
+                self.held[task.request_id].plan = task.plan
         paged = [
             PagedTask(
                 self.held[task.request_id],
@@ -31,9 +39,21 @@ class Cutter:
         ]
         with self.stopwatch.lap():
             self.compactor.run(paged)
+        for task in (task for task in tasks if task.explains):
+            self.explained.setdefault(task.request_id, []).append(
+                _holders(self.held[task.request_id])
+            )
         return paged
 
     def _pages(self, blocks: list[list[int]]) -> list[list[int]]:
         """A backend may split each of the scheduler's blocks into several pages."""
         split = self.block_size // self.compactor.cache.page_size
         return [[block * split + i for block in group for i in range(split)] for group in blocks]
+
+
+def _holders(held: Held) -> tuple[Tensor, int]:
+    positions, length = held.positions, held.plan.prompt_tokens
+    assert positions is not None
+    bins = (positions.flatten().long() + 1).clamp_(max=length + 1)  # padding first, output last
+    counts = bins.new_zeros(length + 2).scatter_add_(0, bins, torch.ones_like(bins))
+    return counts[1:-1], positions.shape[:2].numel()

@@ -224,6 +224,8 @@ class Evictor:
                 if task.returns_ring:
                     self.recorder.loans.pop(task.request_id, None)
                     self.recorder.seat(seat, task.request_id)
+        for request_id in self.step.paused:
+            self.recorder.pause(self.runner.req_states.req_id_to_index[request_id])
         self.recorder.reset()
         self.addressing.reset()
         self.step, self.prepared = Step(), False

@@ -23,6 +23,10 @@ class Recorder:
         """Call for each request that takes a seat, and whenever its loan changes."""
         self._rings[seat] = self.loans.get(request_id, NO_RING)
 
+    def pause(self, seat: int) -> None:
+        """Until the next call of `seat`. What the ring holds can still be read."""
+        self._rings[seat] = NO_RING
+
     def expect(self, batch: Batch, tasks: Sequence[Task]) -> None:
         """Tell the forward pass where this step's queries go: a ring's worth for each borrower."""
         if not self.loans:

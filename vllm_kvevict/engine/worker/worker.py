@@ -96,7 +96,7 @@ class EvictingWorker(WorkerBase):
         store, (queries, reserved) = evictor.recorder.queries, self.kvevict_bytes()
         logger.info(
             "KV eviction is on for %d layers. Beside the cache it holds %.0f MiB of queries "
-            "(--kv-rings %d) and %.0f MiB for restkv, and keeps %.0f MiB free for cuts.",
+            "(--kv-rings %d) and %.0f MiB of metrics, and keeps %.0f MiB free for cuts.",
             len(evictor.layers),
             queries / memory.MIB,
             store.first_spill // store.ring,
@@ -130,6 +130,15 @@ class EvictingWorker(WorkerBase):
         if self.evictor:
             self.evictor.finish()
         return output
+
+    def kvevict_kept(self, request_id: str) -> tuple[list[int], int] | None:
+        if self.evictor is None:
+            return None
+        explained = self.evictor.cutter.explained
+        holders, heads = explained[request_id].pop(0)
+        if not explained[request_id]:
+            del explained[request_id]
+        return holders.tolist(), heads
 
     def kvevict_seconds(self) -> list[float]:
         return self.evictor.cutter.stopwatch.drain() if self.evictor else []

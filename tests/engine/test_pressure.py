@@ -1,0 +1,130 @@
+"""`kv_when: pressure` and the `auto` preset, in a pool of 2,048 tokens."""
+
+import pytest
+
+from tests.support import engines, reference
+from tests.support.models import tokens
+from vllm_kvevict.planning import presets
+
+pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("pressure")]
+AUTO = {"kv_preset": "auto"}
+
+
+@pytest.fixture(scope="module")
+def shared(tiny):
+    system = presets.auto(uneven=True) | {"protect_prefix": 640}
+    return engines.start(tiny(), pool=2048, kvevict={"presets": {"system": system}})
+
+
+@pytest.fixture
+def small(shared):
+    assert shared.reset_prefix_cache()
+    return shared
+
+
+def run(llm, cases, each_step=lambda step: None, **options):
+    """The results in order, the most that ran at once, and the number of preemptions."""
+    scheduler, done, at_once, requests = engines.scheduler(llm), {}, 0, {}
+    for step, outputs in enumerate(engines.steps(llm, cases, **options)):
+        requests |= scheduler.requests
+        at_once = max(at_once, len(scheduler.running))
+        done |= {int(output.request_id): output for output in outputs if output.finished}
+        each_step(step)
+    preemptions = sum(request.num_preemptions for request in requests.values())
+    return [done[i] for i in range(len(cases))], at_once, preemptions
+
+
+def replayed(cases, results):
+    pairs = zip(cases, results, strict=True)
+    cut = [(case, r) for case, r in pairs if r.kv_eviction["replay"][0]]
+    again = [(prompt, fields | r.kv_eviction["replay"][0]) for (prompt, fields), r in cut]
+    return again, [result for _, result in cut]
+
+
+@pytest.mark.parametrize("fields", [AUTO, {"kv_capacity": 64, "kv_when": "pressure"}])
+def test_with_room_nothing_is_evicted_or_scored(small, fields):
+    prompts = [tokens(300, seed) for seed in range(4)]
+    engines.evictor(small).cutter.stopwatch.drain()
+    results = engines.generate(small, [(prompt, fields) for prompt in prompts], max_tokens=100)
+    assert not engines.evictor(small).cutter.stopwatch.drain()
+    plain = engines.generate(small, [(prompt, None) for prompt in prompts], max_tokens=100)
+    for result, other in zip(results, plain, strict=True):
+        block = result.kv_eviction
+        assert (block["evicted_tokens"], block["replay"], block["when"]) == (0, [None], "pressure")
+        assert engines.distance(result, other) < 1e-4
+
+
+@pytest.mark.parametrize("policy", ["readahead", "snapkv", "streaming", "h2o"])
+@pytest.mark.parametrize(("prompt", "output"), [(600, 80), (150, 260)], ids=["queue", "growth"])
+def test_pressure_cuts_in_time_and_the_replay_fields_repeat_it(small, tiny, policy, prompt, output):
+    fields = {"kv_policy": policy, "kv_capacity": 96, "kv_when": "pressure"}
+    cases = [(tokens(prompt, seed), fields) for seed in range(7)]
+    results, at_once, preemptions = run(small, cases, max_tokens=output)
+    again, cut = replayed(cases, results)
+    assert (at_once, preemptions) == (7, 0) and 0 < len(cut) < 7
+    assert (min(r.kv_eviction.get("delay", 0) for r in cut) > 64) == (prompt == 150)
+    reference.check(tiny(), again[:1], cut[:1])
+    for one, other in zip(cut, engines.generate(small, again, max_tokens=output), strict=True):
+        assert engines.distance(one, other) < 2e-4
+        assert one.kv_eviction["evicted_tokens"] == other.kv_eviction["evicted_tokens"]
+
+
+@pytest.mark.parametrize("when", [60, 200], ids=["before", "after"])
+def test_a_preemption_before_or_after_the_cut_changes_nothing(small, when):
+    def preempt_all(step):
+        if step == when:
+            small.reset_prefix_cache(reset_running_requests=True)
+
+    cases = [(tokens(150, seed), AUTO) for seed in range(7)]
+    results, _, preemptions = run(small, cases, preempt_all, max_tokens=260)
+    again, cut = replayed(cases, results)
+    assert preemptions >= 7 and cut and max(r.kv_eviction["delay"] for r in cut) > 60
+    for one, other in zip(cut, engines.generate(small, again, max_tokens=260), strict=True):
+        assert engines.distance(one, other) < 2e-4
+
+
+def test_requests_that_found_no_spare_ring_say_so_and_replay(small, tiny):
+    cases = [(tokens(100, seed), AUTO | {"kv_min_capacity": 64}) for seed in range(8)]
+    rings = engines.scheduler(small).rings
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rings, "lend_spare", lambda request_id: None)
+        results, _, preemptions = run(small, cases, max_tokens=230)
+    again, cut = replayed(cases, results)
+    assert not preemptions and cut and all(fields["kv_look"] is False for _, fields in again)
+    for one, other in zip(cut, engines.generate(small, again, max_tokens=230), strict=True):
+        assert engines.distance(one, other) < 2e-4
+
+
+@pytest.mark.parametrize(("own", "cuts"), [(20, False), (300, True)])
+def test_twelve_requests_on_one_system_prompt_run_together(small, own, cuts):
+    """A default prefix stands in for the system role, and is raised for in the same way."""
+    fields = {"kv_preset": "system"}
+    cases = [(tokens(640) + tokens(own, seed), fields) for seed in range(1, 13)]
+    results, at_once, preemptions = run(small, cases, max_tokens=300 if cuts else 64)
+    assert (at_once, preemptions) == (12, 0)
+    assert [bool(r.kv_eviction["evicted_tokens"]) for r in results] == [cuts] * 12
+
+
+def test_a_lone_request_is_cut_only_as_it_would_outgrow_the_pool(small):
+    (result,) = engines.generate(small, [(tokens(1900), AUTO)], max_tokens=300)
+    block = result.kv_eviction
+    assert len(result.outputs[0].token_ids) == 300 and 2000 < block["peak_tokens"] <= 2048
+    (result,) = engines.generate(small, [(tokens(3000), AUTO)], max_tokens=20)
+    assert result.kv_eviction["replay"][0]["kv_prefill"] == "chunked"
+
+
+@pytest.mark.parametrize("policy", ["snapkv", "readahead"])
+def test_kept_share_is_what_the_first_cut_left(small, policy):
+    fields = {"kv_policy": policy, "kv_capacity": 64, "kv_explain": True}
+    seen, observers = [], engines.evictor(small).cutter.compactor.observers
+    observers.append(lambda task, selection: seen.append(selection.positions))
+    try:
+        (result,) = engines.generate(small, [(tokens(200), fields)], max_tokens=60)
+    finally:
+        observers.pop()
+    expected = [float((seen[0] == at).any(-1).float().mean()) for at in range(200)]
+    assert len(seen) > 1 and 0 in expected
+    assert result.kv_eviction["kept_share"] == pytest.approx(expected, abs=1e-4)
+    (short,) = engines.generate(small, [(tokens(30), fields)], max_tokens=3)
+    assert short.kv_eviction["kept_share"] == [1] * 30
+    assert not engines.evictor(small).cutter.explained
