@@ -55,10 +55,12 @@ def llm(shared_llm):
 
 
 @pytest.fixture(scope="session")
-def client(tiny):
-    """For `kvevict serve` with an API key and a pool of 2,048 tokens."""
+def client(tiny, tmp_path_factory):
+    """For `kvevict serve` with an API key, the preset `tight` and a pool of 2,048 tokens."""
+    (presets := tmp_path_factory.mktemp("presets") / "p.toml").write_text("[tight]\ncapacity = 96")
     flags = ["--api-key", processes.KEY, "--kv-protect", "12.5%", "--max-model-len", "4096"]
     flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--enable-scale-out"]
+    flags += ["--kv-presets", str(presets)]
     env = os.environ | {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     env["VLLM_ENABLE_RESPONSES_API_STORE"] = "1"
     with processes.server(tiny(), *flags, env=env) as client:

@@ -13,5 +13,7 @@ RULER = (
     *(f"niah_{kind}_{number}" for kind in ("single", "multikey") for number in (1, 2, 3)),
     *("niah_multivalue", "niah_multiquery", "vt", "cwe", "fwe", "qa_1", "qa_2"),
 )
-SCENARIOS = ("documents", "long-generation", "multi-turn", "mixed", "answers")
+SCENARIOS = ("documents", "long-generation", "multi-turn", "mixed", "answers", "agents")
+PRESET = "preset:"
+"""With a preset's name, this stands for the policy of an arm that is that preset."""
 PUBLISHED = ("longbench", "ruler", "custom", "loadtest", *LONGBENCH, *RULER, *SCENARIOS)

@@ -7,6 +7,7 @@ from typing import Any
 from prometheus_client import Counter, Gauge, Histogram
 
 from vllm_kvevict import policies
+from vllm_kvevict.engine.frontend.exchange import ADJUSTMENTS
 from vllm_kvevict.engine.frontend.outputs import Generation
 from vllm_kvevict.engine.messages import Snapshot
 from vllm_kvevict.planning.settings import REQUEST_FIELDS
@@ -26,6 +27,8 @@ EVICTED = _metric(Counter, "evicted_tokens", "Tokens that finished sequences los
 FREED = _metric(Counter, "freed_blocks", "Blocks that evictions gave back to the pool.")
 GENERATED = _metric(Counter, "generation_tokens", "Output tokens under a capacity.", *ARM)
 REJECTED = _metric(Counter, "rejected_requests", "Refused requests, by field at fault.", "reason")
+ADJUSTED = _metric(Counter, "adjusted_requests", "A default was raised or set aside.", "reason")
+PRESSURE = _metric(Counter, "pressure_cuts", "Sequences that began to evict under pressure.")
 RESIDENT = _metric(Gauge, "resident_tokens", "Tokens that running requests hold.")
 LOGICAL = _metric(Gauge, "logical_tokens", "Tokens that running requests would hold in full.")
 PROTECTED = _metric(Gauge, "protected_tokens", "Tokens that running requests may not lose.")
@@ -76,13 +79,15 @@ class Metrics:
         self.model_name, self.first_rank = model_name, ranks[0]
         self.ranks, self.published = ranks, set[tuple[str, ...]]()
         # At zero from the start, so that Prometheus sees the first increase.
-        self.start_at_zero([FREED, SECONDS], [()])
+        self.start_at_zero([FREED, SECONDS, PRESSURE], [()])
         self.start_at_zero(
             [REQUESTS, EVICTED, RETENTION], [(name,) for name in policies.registry()]
         )
         self.start_at_zero([GENERATED], arms())
         for reason in (*REQUEST_FIELDS, "other"):
             self.of(REJECTED, None, reason)
+        for reason in ADJUSTMENTS:
+            self.of(ADJUSTED, None, reason)
 
     def start_at_zero(self, metrics: list[Any], labels: Sequence[tuple[str, ...]]) -> None:
         for metric, rank, each in itertools.product(metrics, self.ranks, labels):
@@ -115,6 +120,10 @@ class Metrics:
     def rejected(self, field: str) -> None:
         self.of(REJECTED, None, field if field in REQUEST_FIELDS else "other").inc()
 
+    def adjusted(self, reasons: set[str]) -> None:
+        for reason in reasons:
+            self.of(ADJUSTED, None, reason).inc()
+
     def observe(self, rank: int, snapshot: Snapshot) -> None:
         self.of(RESIDENT, rank).set(snapshot.resident_tokens)
         self.of(LOGICAL, rank).set(snapshot.logical_tokens)
@@ -123,6 +132,7 @@ class Metrics:
         self.of(QUERY_BYTES, rank).set(snapshot.query_bytes)
         self.of(RESERVED_BYTES, rank).set(snapshot.reserved_bytes)
         self.of(RING_WAITING, rank).set(snapshot.ring_waiting_requests)
+        self.of(PRESSURE, rank).inc(snapshot.pressure_cuts)
         self.of(FREED, rank).inc(snapshot.freed_blocks)
         for seconds in snapshot.eviction_seconds:
             self.of(SECONDS, rank).observe(seconds)

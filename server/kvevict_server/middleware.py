@@ -49,3 +49,5 @@ class EvictionMiddleware:
             exchange.current.reset(token)
             if self.monitor and http.refused_field:
                 self.monitor.metrics.rejected(http.refused_field)
+            elif self.monitor:
+                self.monitor.metrics.adjusted(http.adjusted)

@@ -1,5 +1,6 @@
 """Routes under `/v1`, which `--api-key` guards."""
 
+import codecs
 from dataclasses import asdict
 from importlib.metadata import version
 from typing import Annotated, Any, Literal
@@ -7,16 +8,18 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, HTTPException
 from pydantic import AfterValidator, BaseModel, Field
 
-from kvevict_loadtest.names import PUBLISHED
+from kvevict_loadtest.names import PRESET, PUBLISHED
 from kvevict_server import metrics
 from kvevict_server.listing import describe
 from kvevict_server.monitor import Monitor
 from vllm_kvevict import policies
 from vllm_kvevict.engine.config import limits, server_settings
 from vllm_kvevict.planning import locate, values
-from vllm_kvevict.planning.settings import DEFAULT_POLICY, DEFAULT_PROTECT
+from vllm_kvevict.planning.settings import DEFAULT_POLICY, DEFAULT_PROTECT, Settings
+from vllm_kvevict.planning.spelling import vocabulary
 
 MAX_RESULTS = 10_000
+MAX_PIECES = 2**21
 MAX_PUBLISHED = 2_500
 """Sets of labels, each of two series. All of LongBench at a hundred arms fits."""
 OCCUPANCY = (
@@ -32,14 +35,19 @@ class Status(BaseModel):
     dtype: str
     policies: list[dict[str, Any]]
     defaults: dict[str, Any] = Field(description="Request fields, where a request names none.")
+    presets: dict[str, dict[str, Any]] = Field(description="The same, under each preset.")
     limits: dict[str, Any]
     shadow_rate: float
     occupancy: list[dict[str, int]] = Field(description="One entry for each engine.")
 
 
+def _arm(policy: str) -> str:
+    return policy if policy.startswith(PRESET) else policies.canonical(policy)
+
+
 class Result(BaseModel):
     task: Literal[PUBLISHED]  # type: ignore[valid-type]
-    policy: Annotated[str, AfterValidator(policies.canonical)]
+    policy: Annotated[str, AfterValidator(_arm)]
     capacity: int | None = Field(None, ge=1)
     protection: float | None = Field(None, ge=0, le=0.5)
     score: float | None = Field(None, ge=0, le=1)
@@ -56,13 +64,27 @@ class Results(BaseModel):
     results: list[Result] = Field(max_length=MAX_RESULTS)
 
 
+class Tokens(BaseModel):
+    tokens: list[int] = Field(max_length=MAX_PIECES)
+
+
+def _pieces(tokenizer: Any, tokens: list[int]) -> list[str]:
+    """A character that several tokens spell goes with the last of them."""
+    decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+    return list(map(decode, vocabulary(tokenizer).spell(tokens)))
+
+
+def _fields(settings: Settings) -> dict[str, Any]:
+    return {f"kv_{name}": value for name, value in asdict(settings).items() if value is not None}
+
+
 def router(monitor: Monitor) -> APIRouter:
     routes, config = APIRouter(prefix="/v1/kvevict", tags=["kvevict"]), monitor.engine.vllm_config
 
     @routes.get("", summary="Eviction policies, defaults, limits and occupancy")
     async def status() -> Status:
         server = server_settings(config)
-        named = {f"kv_{k}": v for k, v in asdict(server.defaults).items() if v is not None}
+        named = _fields(server.defaults_for())
         built_in = {
             "kv_policy": DEFAULT_POLICY,
             "kv_protect": DEFAULT_PROTECT,
@@ -76,6 +98,7 @@ def router(monitor: Monitor) -> APIRouter:
             defaults=built_in
             | {"kv_capacity": None if "kv_retention" in named else server.max_capacity}
             | named,
+            presets={name: _fields(server.defaults_for(name)) for name in server.preset_names},
             limits={
                 **asdict(limits(config, server)),
                 "max_capacity": server.max_capacity,
@@ -96,7 +119,10 @@ def router(monitor: Monitor) -> APIRouter:
 
     @routes.post("/results", summary="Show evaluation results as the kvevict_eval_* gauges")
     async def publish(body: Results) -> dict[str, int]:
-        known = monitor.metrics.published
+        known, names = monitor.metrics.published, server_settings(config).preset_names
+        for policy in {result.policy for result in body.results} - {PRESET + n for n in names}:
+            if policy.startswith(PRESET):
+                raise HTTPException(400, f"Unknown preset. Known: {', '.join(names)}")
         if len(series := known | {result.labels for result in body.results}) > MAX_PUBLISHED:
             raise HTTPException(
                 400,
@@ -113,5 +139,11 @@ def router(monitor: Monitor) -> APIRouter:
                 if value is not None:
                     monitor.metrics.of(gauge, None, *result.labels).set(value)
         return {"published": len(body.results)}
+
+    @routes.post("/pieces", summary="The text of each token, to set beside kept_share")
+    async def pieces(body: Tokens) -> dict[str, list[str]]:
+        if (tokenizer := monitor.engine.renderer.tokenizer) is None:
+            raise HTTPException(400, "This server has no tokenizer (--skip-tokenizer-init).")
+        return {"pieces": _pieces(tokenizer, body.tokens)}
 
     return routes

@@ -16,10 +16,10 @@ from vllm_kvevict.engine.config import POOL_TOKENS, is_on, limits, server_settin
 from vllm_kvevict.engine.frontend import exchange, prompts
 from vllm_kvevict.engine.messages import attach_plan
 from vllm_kvevict.errors import SettingError, bad_value
-from vllm_kvevict.planning.locate import Budget
 from vllm_kvevict.planning.planner import Prompt, output_limit, plan_request
-from vllm_kvevict.planning.settings import REQUEST_FIELDS, eviction_fields, read_request
+from vllm_kvevict.planning.settings import REQUEST_FIELDS, Settings, eviction_fields, read_request
 from vllm_kvevict.planning.timetable import Plan
+from vllm_kvevict.policies import NONE
 
 if TYPE_CHECKING:
     from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
@@ -105,10 +105,32 @@ def _admit(
             return None, params.max_tokens
         if http.full_cache:
             return None, params.max_tokens
-        plan, limit = _plan(processor, source, fields, params, http.budget)
-        if plan:
-            refuse_beam_search(http)
+        asked, server = read_request(fields), server_settings(processor.vllm_config)
+        try:
+            plan, limit = _plan(processor, source, asked, params, http)
+        except SettingError as error:
+            own = error.field in fields or error.field == "kv_preset"
+            if own or asked.named or server.max_capacity:
+                raise
+            # Only defaults are at fault, and those never refuse what stock vLLM would serve.
+            try:
+                plan, limit = _plan(processor, source, Settings(policy=NONE), params, http)
+            except SettingError:
+                raise error from None
+            http.adjusted.add(_why_set_aside(error))
+        if plan and plan.raised:
+            http.adjusted.add(exchange.RAISED)
         return plan, limit
+
+
+class Unsupported(SettingError):
+    """The request uses something that cannot evict."""
+
+
+def _why_set_aside(error: SettingError) -> str:
+    if isinstance(error, Unsupported) or error.field == "use_beam_search":
+        return exchange.UNSUPPORTED
+    return exchange.NO_ROLES if error.field == "kv_protect_roles" else exchange.NO_ROOM
 
 
 def refuse_if_off(fields: dict[str, object]) -> None:
@@ -125,12 +147,12 @@ def refuse_beam_search(http: exchange.Exchange) -> None:
 def _plan(
     processor: InputProcessor,
     source: prompts.Source,
-    fields: dict[str, object],
+    asked: Settings,
     params: SamplingParams,
-    budget: Budget,
+    http: exchange.Exchange,
 ) -> tuple[Plan | None, int]:
     config = processor.vllm_config
-    model, server, asked = config.model_config, server_settings(config), read_request(fields)
+    model, server, budget = config.model_config, server_settings(config), http.budget
     length = length_from_prompt_token_ids_or_embeds(source.token_ids, source.embeds)
     room = max(model.max_model_len - length, 1)
     scored = params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
@@ -148,8 +170,13 @@ def _plan(
     )
     engine = limits(config, server)
     plan = plan_request(asked, server, engine, prompt)
-    if plan and source.streamed:
-        raise SettingError("kv_capacity", f"Streaming input cannot evict. {FULL_CACHE}")
-    if plan and source.has_media and model.is_mm_prefix_lm:
-        raise SettingError("kv_capacity", f"Bidirectional image tokens cannot evict. {FULL_CACHE}")
+    if plan:
+        refuse_beam_search(http)
+        if source.streamed:
+            raise Unsupported("kv_capacity", f"Streaming input cannot evict. {FULL_CACHE}")
+        if source.has_media and model.is_mm_prefix_lm:
+            problem = f"Bidirectional image tokens cannot evict. {FULL_CACHE}"
+            raise Unsupported("kv_capacity", problem)
+        if asked.explain and params.n > 1:
+            raise bad_value("kv_explain", True, prompts.ONE_ONLY)
     return plan, output_limit(plan, engine, prompt)

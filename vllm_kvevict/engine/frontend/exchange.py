@@ -3,7 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from vllm.exceptions import VLLMValidationError
 
@@ -12,6 +13,8 @@ from vllm_kvevict.planning.locate import Budget
 from vllm_kvevict.planning.protection import Found
 from vllm_kvevict.planning.settings import Settings, eviction_fields
 from vllm_kvevict.planning.timetable import Usage
+
+ADJUSTMENTS = RAISED, NO_ROLES, UNSUPPORTED, NO_ROOM = ("raised", "roles", "unsupported", "no_room")
 
 
 @dataclass
@@ -22,10 +25,16 @@ class Tally:
     unfinished: int = 0
     in_response: bool = False
     """Whether the response object carries the block already."""
+    replays: dict[tuple[object, ...], Any] = field(default_factory=dict)
 
-    def finish(self, usage: Usage) -> None:
+    def finish(self, usage: Usage, order: tuple[object, ...] = ()) -> None:
+        """`order` sorts the sequences as the response does."""
         self.usage = usage if self.usage is None else self.usage + usage
         self.unfinished -= 1
+        if usage.replay:
+            self.replays[order] = usage.replay[0]
+        if self.replays and not self.unfinished:
+            self.usage = replace(self.usage, replay=[self.replays[k] for k in sorted(self.replays)])
 
 
 @dataclass
@@ -44,6 +53,9 @@ class Exchange:
     budget: Budget = field(default_factory=Budget)
     found: list[Found] = field(default_factory=list)
     """What was located in each prompt."""
+    header_preset: str | None = None
+    adjusted: set[str] = field(default_factory=set)
+    """Why a default was raised or set aside: any of `ADJUSTMENTS`."""
 
     def read(self, body: object) -> None:
         """Gather the eviction fields of a parsed body, wherever the client put them."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from pydantic import BaseModel
 from starlette.requests import Request
@@ -15,6 +15,7 @@ from vllm_kvevict.engine.config import is_on, server_settings
 from vllm_kvevict.engine.frontend import exchange
 from vllm_kvevict.engine.frontend.admission import refuse_beam_search, refuse_if_off
 from vllm_kvevict.engine.frontend.exchange import Exchange
+from vllm_kvevict.engine.frontend.models import split
 from vllm_kvevict.engine.frontend.outputs import BLOCK
 from vllm_kvevict.planning.planner import evicts
 from vllm_kvevict.planning.protection import merge
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
 
 Handler = Callable[..., Awaitable[object]]
+PRESET_HEADER = "X-KV-Preset"
 
 
 @contextmanager
@@ -46,6 +48,17 @@ async def _read_fields(http: Exchange, request: BaseModel, *others: object) -> N
     if params := getattr(request, "sampling_params", None):
         http.read({"vllm_xargs": params.extra_args})
     http.beam_search = bool(getattr(request, "use_beam_search", False))
+    if raw and (preset := raw.headers.get(PRESET_HEADER)):
+        http.header_preset = preset
+
+
+def _read_preset(http: Exchange, models: object, request: Any) -> None:
+    """The field comes before the header, and that before the model's name."""
+    model, in_name = split(models, getattr(request, "model", None))
+    if in_name is not None:
+        request.model = model
+    if (preset := http.header_preset or in_name) is not None:
+        http.fields.setdefault("kv_preset", preset)
 
 
 def _validate(http: Exchange, config: VllmConfig) -> None:
@@ -56,8 +69,9 @@ def _validate(http: Exchange, config: VllmConfig) -> None:
         return refuse_if_off(http.fields)
     http.asked, server = read_request(http.fields), server_settings(config)
     if evicts(http.asked, server):
-        refuse_beam_search(http)
-        http.settings = http.asked.over(server.defaults)
+        if http.asked.named or server.max_capacity:
+            refuse_beam_search(http)
+        http.settings = http.asked.over(server.defaults_for(http.asked.preset))
 
 
 def _as_response(http: Exchange, error: VLLMValidationError) -> ErrorResponse:
@@ -74,6 +88,7 @@ async def generate(
     with _exchange() as http:
         try:
             await _read_fields(http, request, *args, *kw.values())
+            _read_preset(http, self.models, request)
             with http.refusing():
                 _validate(http, self.engine_client.vllm_config)
             response = await handle(self, request, *args, **kw)
@@ -109,6 +124,7 @@ async def render(
     with _exchange() as http:
         try:
             await _read_fields(http, request, *args, *kw.values())
+            _read_preset(http, self.models, request)
             with http.refusing():
                 if http.error:
                     raise http.error

@@ -12,7 +12,7 @@ from vllm.v1.engine import EngineCoreRequest
 
 from vllm_kvevict.engine.config import is_on
 from vllm_kvevict.engine.frontend import exchange
-from vllm_kvevict.errors import bad_value
+from vllm_kvevict.errors import SettingError, bad_value
 from vllm_kvevict.planning.locate import Budget, find_lines, find_texts
 from vllm_kvevict.planning.marks import PART_KEYS
 from vllm_kvevict.planning.protection import Found, Span
@@ -21,6 +21,7 @@ from vllm_kvevict.planning.settings import Settings
 from vllm_kvevict.planning.spelling import to_bytes, vocabulary
 
 CHAT, FOUND = "kvevict_chat", "kvevict_found"
+ONE_ONLY = "works for one prompt and one choice only"
 
 Json = dict[str, Any]
 Rendered = tuple[list[list[Json]], list[Json]]
@@ -118,8 +119,14 @@ async def _locate_off_loop(renderer: BaseRenderer, prompts: list[Json]) -> None:
         if len(settings.protect_spans or ()) * len(prompts) > budget.left:
             problem = f"at most {budget.left} spans in a request, counting each prompt's"
             raise bad_value("kv_protect_spans", settings.protect_spans, problem)
+        if http.asked.explain and len(prompts) > 1:
+            raise bad_value("kv_explain", True, ONE_ONLY)
         if settings.protect_text or settings.protect_roles or settings.protect_after:
-            http.found = await asyncio.to_thread(locate_all)
+            try:
+                http.found = await asyncio.to_thread(locate_all)
+            except SettingError as error:
+                if error.field in http.fields:  # else admission decides what becomes of a default
+                    raise
 
 
 def find(
