@@ -13,7 +13,7 @@ from kvevict_loadtest import files
 from kvevict_loadtest.client import Server
 from kvevict_loadtest.errors import UserError
 from kvevict_loadtest.prompts import columns
-from vllm_kvevict.planning import values
+from vllm_kvevict.planning import presets, values
 
 T = TypeVar("T")
 MAX_CONCURRENCY = 1024
@@ -42,6 +42,14 @@ def _tokens(text: str) -> int:
     return values.whole(1)(text.lower().removesuffix("k")) * (1024 if text[-1:] in "kK" else 1)
 
 
+def _rate(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0.001 <= (rate := float(text)) <= 1e6:
+            return rate
+    raise ValueError("must be a number of requests a second, from 0.001 to 1,000,000")
+
+
+rates, preset_names, length = listed(_rate), listed(presets.name), _checked(values.whole(0))
 count, counts = _checked(_tokens), listed(_tokens)
 target = _checked(values.share(0.999, allow_zero=False))
 
@@ -89,7 +97,7 @@ def add_columns(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_server(parser: argparse.ArgumentParser, out: str) -> None:
+def add_server(parser: argparse.ArgumentParser, out: str, publish: bool = True) -> None:
     add = parser.add_argument
     add("--url", default="http://127.0.0.1:8000", help="default: %(default)s")
     key = os.environ.get("VLLM_API_KEY")
@@ -98,7 +106,8 @@ def add_server(parser: argparse.ArgumentParser, out: str) -> None:
     add(
         "--out", type=Path, default=Path("results", out), metavar="DIR", help="default: %(default)s"
     )
-    add("--publish", action="store_true", help="show the results on the server's /metrics")
+    if publish:
+        add("--publish", action="store_true", help="show the results on the server's /metrics")
 
 
 def add_sweep(

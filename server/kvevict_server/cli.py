@@ -13,6 +13,7 @@ COMMANDS = {
     "eval": ("kvevict_loadtest.evaluate", "measure accuracy: LongBench, RULER or your own prompts"),
     "tune": ("kvevict_loadtest.tune", "find the smallest capacity that meets an accuracy target"),
     "loadtest": ("kvevict_loadtest.load", "measure throughput and latency beside the full cache"),
+    "explain": ("kvevict_loadtest.explain", "show what each prompt loses, with both answers"),
     "report": ("kvevict_loadtest.report", "rebuild report.html, joining runs"),
 }
 """Each module has `main(argv)`, and is imported only when its command runs."""

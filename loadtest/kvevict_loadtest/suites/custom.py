@@ -17,10 +17,7 @@ AGREEMENT = "agreement"
 MAX_NAMES = 20
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--data", type=Path, required=True, metavar="PATH", help="JSONL, JSON or CSV"
-    )
+def add_reading(parser: argparse.ArgumentParser) -> None:
     options.add_columns(parser)
     options.add_encoding(parser)
     parser.add_argument(
@@ -30,6 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: f1 if the file has answers, else agreement with the full cache",
     )
     parser.add_argument("--max-tokens", type=options.count, default=128, metavar="N")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--data", type=Path, required=True, metavar="PATH", help="JSONL, JSON or CSV"
+    )
+    add_reading(parser)
     parser.add_argument(
         "--count-cut-off",
         action="store_true",
