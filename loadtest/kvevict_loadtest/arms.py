@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvevict_loadtest.client import Json, RequestFailed, Server
 from kvevict_loadtest.errors import UserError
+from kvevict_loadtest.names import PRESET
 
 
 @dataclass(frozen=True)
@@ -18,16 +19,24 @@ class Arm:
     def of(cls, row: Json) -> "Arm":
         return cls(row["policy"], row["capacity"], row["protection"])
 
+    @property
+    def preset(self) -> str | None:
+        return self.policy.removeprefix(PRESET) if self.policy.startswith(PRESET) else None
+
     def fields(self, extra: Json | None = None) -> Json:
         """For `vllm_xargs`."""
         if self == FULL:
             return {"kv_policy": self.policy}
+        if self.preset:
+            return (extra or {}) | {"kv_preset": self.preset}
         own = {"kv_policy": self.policy, "kv_capacity": self.capacity}
         return (extra or {}) | own | {"kv_protect": self.protection}
 
     def __str__(self) -> str:
         if self == FULL:
             return "full cache"
+        if self.preset:
+            return f"preset {self.preset}"
         return f"{self.policy}, C={self.capacity}, protection {self.protection:g}"
 
 
@@ -38,6 +47,8 @@ def request_fields(server: Server, arm: Arm, extra: Json | None = None) -> Json:
     """Where `--kv-max-capacity` forbids the full cache, that capacity stands in for it."""
     if arm == FULL and server.max_capacity:
         return {"kv_capacity": server.max_capacity}
+    if arm.capacity and server.about["defaults"].get("kv_when") == "pressure":
+        return {"kv_when": "always"} | arm.fields(extra)  # or an idle server would show no cost
     return arm.fields(extra)
 
 
@@ -49,9 +60,7 @@ def try_out(server: Server, arm: Arm, extra: Json | None = None) -> Arm:
         )
     except RequestFailed as error:
         raise UserError(f"the server refuses the arm '{arm}': {error}") from None
-    return (
-        arm if arm == FULL else Arm(response["kv_eviction"]["policy"], arm.capacity, arm.protection)
-    )
+    return replace(arm, policy=response["kv_eviction"]["policy"]) if arm.capacity else arm
 
 
 def sweep(

@@ -63,6 +63,25 @@ def score_against_capacity(rows: Sequence[Json], value: str = "score") -> str | 
     return _svg(figure)
 
 
+def latency_against_load(rows: Sequence[Json]) -> str | None:
+    """For a load test that swept its rate."""
+    if len(rates := sorted({row["rate"] for row in rows if "rate" in row})) < 2:
+        return None
+    figure, arms = Figure((9.5, 3.3), layout="constrained"), dict.fromkeys(map(Arm.of, rows))
+    titles = {"first_token_seconds": "To the first token", "per_token_seconds": "For each token"}
+    for axes, name in zip(figure.subplots(1, 2), titles, strict=True):
+        for index, arm in enumerate(arms):
+            own = sorted((r["rate"], r[name]) for r in rows if Arm.of(r) == arm and name in r)
+            style: Json = {"color": "black" if arm == FULL else f"C{index - 1}", "marker": "o"}
+            for place, label, line in ((0, "median", "-"), (2, "p99", ":")):
+                x, y = [rate for rate, _ in own], [seconds[place] for _, seconds in own]
+                axes.plot(x, y, line, label=f"{arm}, {label}", markersize=4, **style)
+        axes.set(title=titles[name], xlabel="requests/s sent", ylabel="seconds", ylim=(0, None))
+        axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", frameon=False)
+    return _svg(figure)
+
+
 def depth_by_length(records: Sequence[Json], arms: Sequence[Arm]) -> str | None:
     if not (records := [r for r in records if r["depth"] is not None and not r["error"]]):
         return None

@@ -10,7 +10,7 @@ from kvevict_loadtest.client import Json
 PER_PROMPT = ("kv_protect_text", "kv_protect_spans", "kv_transfer_params", "kv_cache_report_mode")
 """Request fields that no server flag sets."""
 _REPLACED = {
-    "kv_capacity": ("kv_retention",),
+    "kv_capacity": ("kv_retention", "kv_min_capacity"),
     "kv_protect": ("kv_protect_prefix", "kv_protect_suffix"),
 }
 """The server's defaults that a request sets aside by naming a field."""
@@ -30,6 +30,7 @@ def _in_force(about: Json, arm: Arm, extra: Json) -> Json:
     replaced = {name for field in asked for name in _REPLACED.get(field, ())}
     defaults = {k: v for k, v in about["defaults"].items() if v is not None and k not in replaced}
     fields = defaults | asked
+    fields.pop("kv_preset", None)  # the defaults hold its values
     if fields.get("kv_prefill") == "auto":  # as with no flag
         del fields["kv_prefill"]
     if fields.get("kv_window") and about["limits"]["max_window"]:

@@ -1,126 +1,73 @@
-"""Load a running server with each policy and capacity, and with the full cache.
+"""Load a running server with each policy and capacity, or preset, and with the full cache.
 
 The requests are sent and timed by the code behind `vllm bench serve`.
 """
 
 import argparse
-import asyncio
-import contextlib
-import io
+import itertools
 import math
-import os
 import uuid
-import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import msgspec
 import numpy as np
 
-from kvevict_loadtest import baseline, files, options, results, scenario, scoring
-from kvevict_loadtest.arms import FULL, Arm, request_fields, sweep
+from kvevict_loadtest import baseline, files, options, results, scenario
+from kvevict_loadtest.arms import FULL, Arm, request_fields, sweep, try_out
 from kvevict_loadtest.client import Json, RequestFailed, Server
 from kvevict_loadtest.errors import UserError
-from kvevict_loadtest.names import SCENARIOS
+from kvevict_loadtest.items import Item, Suite
+from kvevict_loadtest.names import PRESET, SCENARIOS
+from kvevict_loadtest.sending import send
 from kvevict_loadtest.store import Store, read_summary
+from kvevict_loadtest.suites import custom
 from kvevict_loadtest.watcher import Watcher
 from kvevict_loadtest.workload import Prompt, Workload
+from vllm_kvevict.planning import presets
 
 PERCENTILES = (50, 90, 99)
 
 
 def _fields(server: Server, arm: Arm, prompt: Prompt, extra: Json) -> Json:
-    if not (arm.capacity and prompt.group.evict):
-        return request_fields(server, FULL)
-    capacity = math.ceil(arm.capacity * prompt.group.capacity_scale)
-    return replace(arm, capacity=min(capacity, server.max_capacity or capacity)).fields(extra)
+    if arm.capacity:
+        capacity = math.ceil(arm.capacity * prompt.group.capacity_scale)
+        arm = replace(arm, capacity=min(capacity, server.max_capacity or capacity))
+    return request_fields(server, arm if prompt.group.evict else FULL, extra)
 
 
-@contextlib.contextmanager
-def _without_openai_key() -> Iterator[None]:
-    """vLLM's load generator would send it to whichever server is under test."""
-    key = os.environ.pop("OPENAI_API_KEY", None)
-    try:
-        yield
-    finally:
-        if key is not None:
-            os.environ["OPENAI_API_KEY"] = key
-
-
-def _send(
-    server: Server, test: scenario.Scenario, prompts: list[Prompt], bodies: list[Json]
-) -> Json:
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    from vllm.benchmarks.datasets import SampleRequest
-    from vllm.benchmarks.serve import TaskType, benchmark
-
-    requests = [
-        SampleRequest(p.tokens, len(p.tokens), p.group.output_tokens, request_overrides=body)
-        for p, body in zip(prompts, bodies, strict=True)
-    ]
-    np.random.seed(0)  # which the arrival times are drawn from
-    run = benchmark(
-        task_type=TaskType.GENERATION,
-        endpoint_type="openai",
-        api_url=f"{server.url}/v1/completions",
-        base_url=server.url,
-        model_id=server.model,
-        model_name=server.model,
-        tokenizer=None,
-        input_requests=requests,
-        logprobs=None,
-        request_rate=test.requests_per_second or math.inf,
-        burstiness=1.0,
-        disable_tqdm=not os.isatty(2),
-        num_warmups=0,
-        profile=False,
-        selected_percentile_metrics=[],
-        selected_percentiles=[],
-        ignore_eos=not test.checked,
-        goodput_config_dict={
-            "ttft": 1000 * test.first_token_target,
-            "tpot": 1000 * test.per_token_target,
-        },
-        max_concurrency=None,
-        lora_modules=None,
-        extra_headers=server.headers,
-        extra_body={"temperature": 0},
-        ready_check_timeout_sec=0,
-    )
-    quiet = contextlib.redirect_stdout(io.StringIO())
-    with quiet, warnings.catch_warnings(action="ignore"), _without_openai_key():
-        return asyncio.run(run)
-
-
-def _turns(
-    server: Server, test: scenario.Scenario, arm: Arm, args: argparse.Namespace
-) -> tuple[list[Prompt], list[Json], Json]:
-    workload, salt = Workload(server, test, args.chat), uuid.uuid4().hex
-    prompts, turns = workload.prompts, list[Json]()
-    fields = (_fields(server, arm, prompt, args.fields) for prompt in prompts)
-    bodies = [{"vllm_xargs": each, "cache_salt": salt} for each in fields]
+def _turns(workload: Workload, arm: Arm, extra: Json) -> tuple[list[Json], Json]:
+    server, test, prompts = workload.server, workload.scenario, workload.prompts
+    salt, turns = uuid.uuid4().hex, list[Json]()
+    bodies = [{"vllm_xargs": _fields(server, arm, p, extra), "cache_salt": salt} for p in prompts]
     with Watcher(server) as watcher:
         for _ in range(test.turns):
-            for prompt, answer in zip(
-                prompts, turns[-1]["generated_texts"] if turns else (), strict=False
-            ):
-                # The answer's text need not give its own number of tokens back.
-                length = prompt.group.output_tokens + test.turn_tokens
-                said = server.tokenize(answer)[: prompt.group.output_tokens]
-                prompt.tokens = prompt.tokens + said + workload.text(length)[len(said) :]
-            turns.append(_send(server, test, prompts, bodies))
-    if not any(turn["completed"] for turn in turns):  # the load generator drops the server's reason
-        body = {"prompt": prompts[0].tokens, "max_tokens": prompts[0].group.output_tokens}
+            if turns:
+                workload.next_turn(turns[-1]["generated_texts"])
+            turns.append(send(server, test, prompts, bodies))
+    errors = turns[-1]["errors"]
+    for index in [i for i, error in enumerate(errors) if error == "Bad Request"][:1]:
+        prompt = prompts[index]  # the load generator drops the server's reason
+        body = (prompt.body or {"prompt": prompt.tokens}) | bodies[index]
         try:
-            server.complete(body | bodies[0])
+            server.complete(body | {"max_tokens": prompt.group.output_tokens})
         except RequestFailed as error:
-            turns[0]["errors"] = [str(error)] * len(prompts)
-    return prompts, turns, watcher.figures()
+            for turn in turns:
+                turn["errors"] = [str(error) if e == "Bad Request" else e for e in turn["errors"]]
+    return turns, watcher.figures()
 
 
-def measure(server: Server, test: scenario.Scenario, arm: Arm, args: argparse.Namespace) -> Json:
-    prompts, turns, watched = _turns(server, test, arm, args)
+def measure(
+    server: Server,
+    test: scenario.Scenario,
+    arm: Arm,
+    args: argparse.Namespace,
+    own: Sequence[Item] = (),
+) -> Json:
+    workload = Workload(server, test, args.chat, own)
+    prompts, (turns, watched) = workload.prompts, _turns(workload, arm, args.fields)
     seconds = sum(turn["duration"] for turn in turns)
     names = ("output_lens", "ttfts", "latencies")
     lengths, first, latency = (np.concatenate([turn[name] for turn in turns]) for name in names)
@@ -144,60 +91,113 @@ def measure(server: Server, test: scenario.Scenario, arm: Arm, args: argparse.Na
     if longer.any():
         per_token = (latency - first)[longer] / (lengths[longer] - 1)
         row["per_token_seconds"] = np.percentile(per_token, PERCENTILES).tolist()
-    if test.checked and done.any():
-        answers = zip(prompts, turns[0]["generated_texts"], strict=True)
-        correct = sum(scoring.contains([prompt.key or ""], text) for prompt, text in answers)
+    if prompts[0].score and done.any():
+        answers = zip(prompts, turns[0]["generated_texts"], done, strict=True)
+        correct = sum(prompt.score(text) for prompt, text, ok in answers if ok and prompt.score)
         row |= {"score": correct / row["items"], "correct_per_second": correct / seconds}
     return row
 
 
-def run(server: Server, test: scenario.Scenario, args: argparse.Namespace) -> Json:
-    policies, capacities = args.policies or test.policies, args.capacities or test.capacities
+def _arms(server: Server, test: scenario.Scenario, args: argparse.Namespace) -> list[Arm]:
+    named = args.policies or args.capacities
+    usual = test.presets or [presets.AUTO] * (len(getattr(args, "rate", ())) > 1)
+    names = getattr(args, "presets", None) or ([] if named else usual)
+    policies = (args.policies or test.policies) if named or not names else []
+    capacities = args.capacities or test.capacities
     arms = sweep(server, policies, capacities, args.protections, args.fields)
-    pool = server.about["limits"]["pool_tokens"]
+    return arms + [try_out(server, Arm(PRESET + name.lower()), args.fields) for name in names]
+
+
+def run(
+    server: Server, test: scenario.Scenario, args: argparse.Namespace, own: Suite | None = None
+) -> Json:
+    arms, pool = _arms(server, test, args), server.about["limits"]["pool_tokens"]
+    rates = getattr(args, "rate", ())
     settings = results.common_settings("loadtest", server, args, arms)
-    settings |= {"scenario": msgspec.to_builtins(test), "pool_tokens": pool}
+    settings |= {"scenario": test.stored(), "pool_tokens": pool}
+    settings |= {"rates": rates} if rates else {}
     notes = [f"The pool holds {pool} tokens. Latency percentiles are over requests."]
     notes += baseline.notes([], settings, {})
-    if sum(g.requests * (g.prompt_tokens + g.output_tokens) for g in test.group) <= pool:
+    later = (test.turns - 1) * test.turn_tokens
+    sizes = (
+        g.requests * (g.prompt_tokens + test.turns * g.output_tokens + later) for g in test.group
+    )
+    if own:
+        settings, notes = settings | own.settings | {"data": own.fingerprint()}, notes + own.notes
+    elif test.shared_prefix + sum(sizes) <= pool:
         notes.append("The whole workload fits it, so eviction gains only from shorter attention.")
+    jobs = list(itertools.product(rates or [None], arms))
     with Store(args.out, settings) as store:
         rows: list[Json] = []
-        for number, arm in enumerate(arms, 1):
-            print(f"[{number}/{len(arms)}] {arm}", flush=True)
-            rows.append(row := measure(server, test, arm, args))
+        for number, (rate, arm) in enumerate(jobs, 1):
+            name = f"{arm} at {rate:g} requests/s" if rate else str(arm)
+            print(f"[{number}/{len(jobs)}] {name}", flush=True)
+            paced = msgspec.structs.replace(test, requests_per_second=rate) if rate else test
+            row = measure(server, paced, arm, args, own.items if own else ())
+            rows.append(row := row | {"rate": rate} if rate else row)
+            full = next(each for each in reversed(rows) if Arm.of(each) == FULL)
             if row["failed"]:
-                notes.append(f"{row['failed']} requests failed with {arm}: {row['error']}")
-            elif not rows[0]["failed"]:
-                row["speedup"] = row["tokens_per_second"] / rows[0]["tokens_per_second"]
+                notes.append(f"{row['failed']} requests failed with {name}: {row['error']}")
+            elif not full["failed"]:
+                row["speedup"] = row["tokens_per_second"] / full["tokens_per_second"]
             store.write_summary(notes=notes, rows=rows, percentiles=PERCENTILES)
     return read_summary(args.out)
 
 
+def _own(args: argparse.Namespace) -> tuple[scenario.Scenario, Suite]:
+    """A scenario for the user's file. Answers stop by themselves, and are scored if they can be."""
+    suite = custom.load(args)
+    if len(chats := {"messages" in item.body for item in suite.items}) > 1:
+        problem = "holds both chats and plain prompts, which go by different routes"
+        raise UserError(f"{args.data}: {problem}. Put each kind in a file of its own")
+    if suite.settings["metric"] == custom.AGREEMENT:
+        suite.notes[0] = suite.notes[0].replace(f"scored by {custom.AGREEMENT}", "not scored")
+    group = scenario.Group(len(suite.items), 0, args.max_tokens)
+    name, auto = args.data.stem, [presets.AUTO]
+    return scenario.Scenario([group], name, checked=True, presets=auto, chat=chats.pop()), suite
+
+
 def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvevict loadtest", description=__doc__)
-    add, known = parser.add_argument, ", ".join(SCENARIOS)
-    add("--scenario", required=True, metavar="NAME", help=f"a TOML file, or one of {known}")
+    source, known = parser.add_mutually_exclusive_group(required=True), ", ".join(SCENARIOS)
+    source.add_argument("--scenario", metavar="NAME", help=f"a TOML file, or one of {known}")
+    source.add_argument("--data", type=Path, metavar="PATH", help="your own prompts or chats")
+    add = parser.add_argument
     add("--show", action="store_true", help="print the scenario's file, to copy and edit")
     add("--no-chat", dest="chat", action="store_false", help="for a model with no chat template")
-    options.add_encoding(parser)
+    add("--presets", type=options.preset_names, metavar="NAMES", help="comma list, such as auto")
+    add("--concurrency", type=options.count, metavar="N", help="the most requests in flight")
+    add("--rate", type=options.rates, default=[], metavar="R", help="requests/s; a list sweeps")
+    add("--shared-prefix", type=options.length, metavar="N", help="tokens before every prompt")
+    add("--limit", type=options.count, metavar="N", help="the first rows of --data")
+    custom.add_reading(parser)
     options.add_sweep(parser, None, None)
     options.add_server(parser, "SCENARIO")
     return parser
 
 
 def main(argv: list[str]) -> None:
-    args = parser().parse_args(argv)
+    args, own = parser().parse_args(argv), None
     with options.plain_errors():
-        with files.reading_as(args.encoding):
-            test = scenario.read(args.scenario)
-            if args.show:
-                print(files.read_text(scenario.locate(args.scenario)), end="")
-                return
+        if args.data and args.show:
+            raise UserError("--show needs --scenario")
+        if args.data:
+            test, own = _own(args)
+        else:
+            with files.reading_as(args.encoding):
+                test = scenario.read(args.scenario)
+                if args.show:
+                    print(files.read_text(scenario.locate(args.scenario)), end="")
+                    return
+        test.concurrency = args.concurrency or test.concurrency
+        if args.shared_prefix is not None:
+            test.shared_prefix = args.shared_prefix
+            scenario.check_size(test, "--shared-prefix")
         if args.out.name == "SCENARIO":
-            args.out = args.out.with_name(scenario.locate(args.scenario).stem)
+            name = f"load-{args.data.stem}" if own else scenario.locate(args.scenario).stem
+            args.out = args.out.with_name(name)
         server = options.connect(args)
-        summary = run(server, test, args)
+        summary = run(server, test, args, own)
         results.show(server, args, summary)
         if any(row["failed"] for row in summary["rows"]):
             raise UserError("some requests failed")

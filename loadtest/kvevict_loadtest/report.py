@@ -54,6 +54,7 @@ def _section(folder: Path, run: Json) -> Json:
             pictures += _picture("Agreement with the full cache against capacity", chart)
         chart = charts.depth_by_length(records, [Arm.of(row) for row in rows])
         pictures += _picture("Score by the needle's depth and the context's length", chart)
+    pictures += _picture("Latency against load", charts.latency_against_load(rows))
     left_out = set(run.get("left_out", ()) if run["settings"].get("metric") == "agreement" else ())
     evicted = [
         r for r in records if "agreement" in r and Arm.of(r) != FULL and r["item"] not in left_out
@@ -105,7 +106,7 @@ def main(argv: list[str]) -> None:
         "--out", type=Path, metavar="DIR", help="default: the run's folder, or here"
     )
     parser.add_argument(
-        "--svg", action="store_true", help="also save the trade-off charts as files"
+        "--svg", action="store_true", help="also save the trade-off and latency charts as files"
     )
     args = parser.parse_args(argv)
     out = args.out or (args.folders[0] if len(args.folders) == 1 else Path())
@@ -113,6 +114,9 @@ def main(argv: list[str]) -> None:
         runs = write(args.folders, out)
         for number, (_, chart) in enumerate(trade_offs(runs) if args.svg else (), 1):
             store.write_text(out / f"trade-off-{number}.svg", chart)
+        for number, run in enumerate(runs if args.svg else (), 1):
+            if latency := charts.latency_against_load(run["rows"]):
+                store.write_text(out / f"latency-{number}.svg", latency)
     for run in runs:
         tables.print_summary(run)
     print(f"Wrote {out / REPORT}")

@@ -4,7 +4,7 @@ import argparse
 from dataclasses import asdict
 
 from kvevict_loadtest import report, summary, tables
-from kvevict_loadtest.arms import Arm
+from kvevict_loadtest.arms import FULL, Arm
 from kvevict_loadtest.client import Json, Server
 from kvevict_loadtest.names import PUBLISHED
 
@@ -31,7 +31,7 @@ def publish(server: Server, run: Json) -> None:
     if limit := run["settings"].get("baseline_capacity"):  # which is not the full cache
         defaults = run["settings"]["server_defaults"]
         real = asdict(Arm(defaults["kv_policy"], limit, defaults["kv_protect"]))
-        rows = [row | real if row["capacity"] is None else row for row in rows]
+        rows = [row | real if Arm.of(row) == FULL else row for row in rows]
     kept = ("task", "policy", "capacity", "protection", "score", "tokens_per_second")
     server.call("/v1/kvevict/results", {"results": [{k: row[k] for k in kept} for row in rows]})
 

@@ -37,6 +37,17 @@ class Scenario(msgspec.Struct, forbid_unknown_fields=True):
     turns: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 1
     turn_tokens: Count = 32
     checked: bool = False
+    presets: list[str] = []
+    """If there are any, they are compared in place of `policies`."""
+    concurrency: Count | None = None
+    shared_prefix: Annotated[int, msgspec.Meta(ge=0, le=10_000_000)] = 0
+    chat: bool = False
+    tools: Annotated[int, msgspec.Meta(ge=0, le=1000)] = 0
+
+    def stored(self) -> dict[str, object]:
+        """A key that the first release lacked is left out if unset, so its folders still match."""
+        later = ("presets", "concurrency", "shared_prefix", "chat", "tools")
+        return {k: v for k, v in msgspec.to_builtins(self).items() if v or k not in later}
 
 
 def _lower(value: object) -> object:
@@ -53,6 +64,12 @@ def locate(name: str) -> Path:
     return path
 
 
+def check_size(scenario: Scenario, name: str) -> None:
+    sizes = (g.requests * (scenario.shared_prefix + g.prompt_tokens) for g in scenario.group)
+    if sum(sizes) > MAX_PROMPT_TOKENS:
+        raise UserError(f"{name}: more than {MAX_PROMPT_TOKENS} prompt tokens in all")
+
+
 def read(name: str) -> Scenario:
     path = locate(name)
     try:
@@ -63,7 +80,10 @@ def read(name: str) -> Scenario:
         raise UserError(f"{path}: {error}") from None
     if scenario.checked and scenario.turns > 1:
         raise UserError(f"{path}: checked answers need turns = 1")
-    if sum(each.requests * each.prompt_tokens for each in scenario.group) > MAX_PROMPT_TOKENS:
-        raise UserError(f"{path}: more than {MAX_PROMPT_TOKENS} prompt tokens in all")
+    if scenario.tools and not scenario.chat:
+        raise UserError(f"{path}: tools need chat = true")
+    if scenario.checked and scenario.chat:
+        raise UserError(f"{path}: checked answers need chat = false")
+    check_size(scenario, str(path))
     scenario.name = scenario.name or path.stem
     return scenario

@@ -49,6 +49,7 @@ EVAL = {
     **{name: _show("{}", name) for name in ("items", "cut", "failed")},
 }
 LOAD = {
+    "requests/s": _show("{:g}", "rate"),
     "tokens/s": _show("{:.1f}", "tokens_per_second"),
     "of full": _show("{:.2f}x", "speedup"),
     "first token p50/p99 s": _show("{0:.2f} / {2:.2f}", "first_token_seconds"),

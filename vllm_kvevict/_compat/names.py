@@ -31,6 +31,7 @@ LEFT = {
     ),
     "kvevict_server.response": "asdict",
     "kvevict_loadtest.evaluate": "summary",
+    "kvevict_loadtest.load": "asyncio contextlib io os scoring warnings",
 }
 """By the module's released path."""
 
@@ -66,10 +67,14 @@ HOMES = {
     "asyncio:": "asyncio",
     "bisect:": "bisect",
     "collections.abc": "Callable Sequence",
+    "contextlib:": "contextlib",
     "dataclasses": "asdict dataclass field replace",
     "functools:": "functools",
+    "io:": "io",
+    "kvevict_loadtest.scoring:": "scoring",
     "kvevict_loadtest.summary:": "summary",
     "numpy:": "np",
+    "os:": "os",
     "re:": "re",
     "secrets:": "secrets",
     "starlette.types": "Message",
@@ -86,5 +91,6 @@ HOMES = {
     "vllm.utils.torch_utils:": "torch_utils",
     "vllm.v1.engine.core": "EngineCore",
     "vllm.v1.worker.worker_base": "WorkerBase",
+    "warnings:": "warnings",
 }
 """Where they are: a module that has the name, `module:` itself, or `module:another_name`."""

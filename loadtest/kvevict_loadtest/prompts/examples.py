@@ -78,7 +78,7 @@ def _said(messages: list[Json], *roles: str) -> list[str]:
     return [replies.text_of(m.get("content")).strip() for m in messages if m["role"] in roles]
 
 
-def _with_system(messages: list[Json], system: str) -> list[Json]:
+def with_system(messages: list[Json], system: str) -> list[Json]:
     if not system or any(system.strip() in said for said in _said(messages, "system", "developer")):
         return messages
     if messages[0]["role"] in ("system", "developer"):
@@ -140,7 +140,7 @@ def read(fields: Fields, chat: bool) -> Example:
                 fields.dropped.add("the assistant's last turn")
             accepted = accepted or said
         _add_to_last_question(messages, context, shown)
-    request: Json = {"messages": _with_system(messages, system)}
+    request: Json = {"messages": with_system(messages, system)}
     for option in CHAT_OPTIONS:
         for name, value in fields.called(option):
             fields.used[name] = ""

@@ -1,0 +1,88 @@
+"""`kvevict explain`, and load tests of presets, rates and users' own prompts."""
+
+import html
+import re
+
+import pytest
+
+from kvevict_loadtest import explain, load, scenario, shading
+from tests.loadtest.test_evaluate import HTML, SCENARIO, summary, write
+from tests.support.processes import metric
+
+TEXT = f"{HTML} \x1b[31m [bold]订单[/bold] " + "Some words. " * 30
+
+
+def test_explain_shades_the_whole_prompt_and_text_stays_text(connection, tmp_path, capsys):
+    data = write(tmp_path / "d.jsonl", [{"q": TEXT, "answer": HTML}, {"q": "Hi"}, {"q": "More"}])
+    flags = ["--columns", "question=q", "--limit", "2", "--max-tokens", "20", "--kv-capacity", "64"]
+    with pytest.raises(SystemExit, match="1 of 2 prompts failed"):
+        explain.main(["--data", data, *flags, "--kv-protect-text", "订单", *connection])
+    page, shown = (tmp_path / "out/explain.html").read_text(), capsys.readouterr().out
+    prompt = re.search(r'class="text prompt".*?</p>', page, re.S)[0]
+    runs = re.findall(r'<span class="s(\d)">(.*?)</span>', prompt, re.S)
+    assert TEXT.replace("\x1b", "\\x1b").strip() in html.unescape("".join(text for _, text in runs))
+    assert {"0", "5"} < {shade for shade, _ in runs}
+    assert any(shade == "5" and "订单" in text for shade, text in runs)
+    assert "<script" not in page and "\x1b" not in page + shown
+    assert "kept 64 of" in shown and "[-" in shown and "does not occur" in page
+    assert "raise --limit" in shown
+
+
+def test_a_terminal_with_colour_gets_shades_and_no_markup(monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm-256color")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    block = {"policy": "snapkv", "capacity": 1, "kept_share": [1, 0]}
+    shading.show(shading.Case(1, [], ["[red]a", "\x1b[2J"], block, "[b]x", "[b]y"), "Full cache")
+    shown = capsys.readouterr().out
+    assert "m[red]a\x1b[0m" in shown and "\x1b[2J" not in shown and "[b]\x1b[1mx" in shown
+
+
+@pytest.mark.parametrize("route", [[], ["--no-chat"]], ids=["chat", "plain"])
+def test_own_prompts_share_a_prefix_and_keep_to_the_concurrency(
+    client, connection, tmp_path, route
+):
+    rows = [{"prompt": f"{i} " + "Some words. " * 9, "answer": "a"} for i in range(6)]
+    flags = ["--concurrency", "1", "--shared-prefix", "200", "--max-tokens", "12", *route]
+    hits = metric(client, "vllm:prefix_cache_hits_total")
+    load.main(["--data", write(tmp_path / "d.jsonl", rows), *flags, *connection])
+    rows = summary(tmp_path / "out")["rows"]
+    assert [(r["policy"], r["items"]) for r in rows] == [("none", 6), ("preset:auto", 6)]
+    assert all(row["peak_concurrency"] <= 1 and row["score"] is not None for row in rows)
+    assert metric(client, "vllm:prefix_cache_hits_total") - hits >= 2 * 5 * 176
+
+
+def test_a_sweep_over_rates_compares_auto_at_each_and_draws_it(connection, tmp_path):
+    (tmp_path / "mine.toml").write_text(SCENARIO.replace("= 10", "= 3").replace("300", "5"))
+    load.main(
+        ["--scenario", str(tmp_path / "mine.toml"), "--rate", "2,50", "--publish", *connection]
+    )
+    rows = summary(tmp_path / "out")["rows"]
+    assert [(r["rate"], r["policy"]) for r in rows[1::2]] == [
+        (2, "preset:auto"),
+        (50, "preset:auto"),
+    ]
+    assert [row["speedup"] for row in rows[::2]] == [1, 1] and rows[0]["seconds"] >= 1
+    assert "Latency against load" in (tmp_path / "out/report.html").read_text()
+
+
+def test_agents_send_tools_and_turns_and_a_refusal_says_why(client, connection, tmp_path):
+    text = scenario.locate("agents").read_text().replace("= 12\n", "= 2\n").replace("= 64", "= 16")
+    (tmp_path / "a.toml").write_text(
+        text.replace("tools = 6", "tools = 1").replace("= 128", "= 16")
+    )
+    flags = ["--scenario", str(tmp_path / "a.toml"), "--shared-prefix", "300", *connection]
+    raised = metric(client, "kvevict_adjusted_requests_total", reason="raised")
+    load.main(flags)
+    assert [row["items"] for row in summary(tmp_path / "out")["rows"]] == [8, 8]
+    assert metric(client, "kvevict_adjusted_requests_total", reason="raised") - raised == 8
+    flags += ["--capacities", "64", "--fields", '{"kv_protect_suffix": 40, "kv_protect_tail": 30}']
+    with pytest.raises(SystemExit, match="some requests failed"):
+        load.main([*flags, "--out", str(tmp_path / "refused")])
+    assert "more than kv_capacity=64" in summary(tmp_path / "refused")["rows"][1]["error"]
+
+
+def test_chats_and_plain_prompts_in_one_file_are_refused(tmp_path):
+    data = write(tmp_path / "d.jsonl", [{"prompt": "a"}, {"prompt": [1, 2]}])
+    with pytest.raises(SystemExit, match="both chats and plain prompts"):
+        load.main(["--data", data])
