@@ -19,6 +19,7 @@ SERVICES = yaml.safe_load((Path(__file__).parents[1] / "services.yaml").read_tex
 GRAFANA, SCHEMA_VERSION = SERVICES["grafana"]["image"].rpartition(":")[2], 42
 SOURCE = DataSourceRef(type_val="prometheus", uid="prometheus")
 MODEL = 'model_name="$model"'
+ENGINE, ENGINE_LEGEND = "instance, engine", "{{instance}}, engine {{engine}}"
 ARM, ARM_LEGEND = "policy, capacity", "{{policy}}, C up to {{capacity}}"
 
 
@@ -73,7 +74,7 @@ def occupancy() -> dashboard.Dashboard:
             "Pool use",
             "The share of KV blocks that requests hold.",
             "percentunit",
-            {"engine {{engine}}": total("vllm:kv_cache_usage_perc", "engine")},
+            {ENGINE_LEGEND: total("vllm:kv_cache_usage_perc", ENGINE)},
         ),
         graph(
             "Logical against resident tokens",
@@ -102,7 +103,7 @@ def occupancy() -> dashboard.Dashboard:
             "Preemptions",
             "A preempted request is read again from its start.",
             "ops",
-            {"engine {{engine}}": rate("vllm:num_preemptions_total", "engine")},
+            {ENGINE_LEGEND: rate("vllm:num_preemptions_total", ENGINE)},
         ),
         graph(
             "Eviction time",
@@ -114,13 +115,34 @@ def occupancy() -> dashboard.Dashboard:
             "Share of time spent evicting",
             "If it is high, raise kv_interval.",
             "percentunit",
-            {"engine {{engine}}": rate("kvevict_eviction_seconds_sum", "engine")},
+            {ENGINE_LEGEND: rate("kvevict_eviction_seconds_sum", ENGINE)},
         ),
         graph(
             "Refused requests",
             "By the field at fault.",
             "reqps",
             {"{{reason}}": nonzero(rate("kvevict_rejected_requests_total", "reason"))},
+        ),
+        graph(
+            "Requests cut under pressure",
+            "Beside all that finish. Where the lines meet, the fleet has no room to spare.",
+            "reqps",
+            {
+                "cut": rate("kvevict_pressure_cuts_total"),
+                "finished": rate("vllm:request_success_total"),
+            },
+        ),
+        graph(
+            "Adjusted requests",
+            "A default capacity was raised for protected text, or the defaults were set aside.",
+            "reqps",
+            {"{{reason}}": nonzero(rate("kvevict_adjusted_requests_total", "reason"))},
+        ),
+        graph(
+            "Memory beside the cache",
+            "On each device: what holds queries, and what is kept free for cuts.",
+            "bytes",
+            {name: f"max(kvevict_{name}_bytes{{{MODEL}}})" for name in ("query", "reserved")},
         ),
     )
 

@@ -49,3 +49,24 @@ groups:
         annotations:
           summary: "Requests keep being refused for {{ $labels.reason }}"
           action: The clients' 400s say why. Mend the request, or the server's defaults and limits.
+
+      - alert: KvevictConstantPressure
+        expr: |
+          sum by (model_name) (rate(kvevict_pressure_cuts_total[10m]))
+          > 0.5 * (sum by (model_name) (rate(vllm:request_success_total[10m])) > 1 / 60)
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Most requests for {{ $labels.model_name }} are being cut for lack of room"
+          action: Check live agreement. If it is too low, add an engine or raise the retention.
+
+      - alert: KvevictDefaultsSetAside
+        expr: |
+          sum by (model_name, reason) (rate(kvevict_adjusted_requests_total{reason!="raised"}[10m]))
+          > on (model_name) group_left
+          0.2 * (sum by (model_name) (rate(vllm:request_success_total[10m])) > 1 / 60)
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "Many requests for {{ $labels.model_name }} cannot evict ({{ $labels.reason }})"
+          action: They are served with their full cache, so plan the pool for that.

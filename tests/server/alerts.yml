@@ -79,3 +79,22 @@ tests:
         exp_samples:
           - {labels: '{model_name="all",reason="kv_capacity"}', value: 1}
           - {labels: '{model_name="many",reason="kv_protect"}', value: 1}
+
+  - interval: 1m
+    input_series:
+      - {series: 'kvevict_pressure_cuts_total{model_name="full"}', values: 0+80x60}
+      - {series: 'kvevict_adjusted_requests_total{model_name="full",reason="raised"}', values: 0+90x60}
+      - {series: 'kvevict_adjusted_requests_total{model_name="full",reason="no_room"}', values: 0+5x60}
+      - {series: 'vllm:request_success_total{model_name="full"}', values: 0+100x60}
+      - {series: 'kvevict_pressure_cuts_total{model_name="peak"}', values: 0+90x15 1350+10x44}
+      - {series: 'kvevict_adjusted_requests_total{model_name="peak",reason="roles"}', values: 0+30x60}
+      - {series: 'vllm:request_success_total{model_name="peak"}', values: 0+100x60}
+      - {series: 'kvevict_pressure_cuts_total{model_name="rare"}', values: 0+0.5x60}
+      - {series: 'kvevict_adjusted_requests_total{model_name="rare",reason="roles"}', values: 0+0.5x60}
+      - {series: 'vllm:request_success_total{model_name="rare"}', values: 0+0.5x60}
+    promql_expr_test:
+      - expr: count by (alertname, model_name, reason) (ALERTS{alertstate="firing"})
+        eval_time: 50m
+        exp_samples:
+          - {labels: '{alertname="KvevictConstantPressure",model_name="full"}', value: 1}
+          - {labels: '{alertname="KvevictDefaultsSetAside",model_name="peak",reason="roles"}', value: 1}
