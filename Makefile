@@ -8,7 +8,7 @@ version_of = $(shell sed -n 's|^ *image: $(1):v\?||p' deploy/services.yaml)
 
 export VLLM_NO_USAGE_STATS ?= 1
 
-.PHONY: install serve test test-quick test-slow test-py314 lint tools lock dashboards soak kvpress bench bench-gpu bench-locating bench-peers
+.PHONY: install serve test test-quick test-slow test-py314 lint tools lock dashboards rules soak kvpress bench bench-gpu bench-locating bench-peers
 
 install: .venv/installed
 
@@ -56,9 +56,10 @@ tools: .venv-tools/installed
 
 .venv-tools/installed: deploy/services.yaml Makefile
 	rm -rf $(@D)
-	$(CONDA) $(CURDIR)/$(@D) docker-compose nodejs=24 caddy=$(call version_of,caddy)
+	$(CONDA) $(CURDIR)/$(@D) docker-compose kustomize=5 nodejs=24 caddy=$(call version_of,caddy)
 	PATH="$(CURDIR)/$(@D)/bin:$$PATH" npm install --silent --no-save --ignore-scripts --prefix $(@D) \
-		@grafana/schema@$(call version_of,grafana/grafana) typescript@5.9.3
+		@grafana/schema@$(call version_of,grafana/grafana) typescript@5.9.3 \
+		kubernetes-models@5.1.0 @kubernetes-models/prometheus-operator@6.0.0
 	promtool --version 2>&1 | grep -q 'version 3\.' || tests/support/fetch-prometheus.sh $(@D)
 	touch $@
 
@@ -69,6 +70,11 @@ lock:
 
 dashboards: install
 	$(BIN)/python deploy/grafana/build.py
+
+rules:
+	{ printf '%s\n' '# Written by `make rules`.' 'apiVersion: monitoring.coreos.com/v1' \
+		'kind: PrometheusRule' 'metadata: {name: kvevict}' 'spec:'; \
+		sed 's/^./  &/' deploy/prometheus/alerts.yml; } > deploy/kubernetes/rules.yaml
 
 soak: install
 	$(BIN)/python -m tests.soak
