@@ -4,6 +4,7 @@ LEFT = {
     "vllm_kvevict.compaction": (
         "BLIND_POLICY BYTES_PER_ENTRY Held Job Plan Policy STATE_BYTES_PER_ENTRY selection"
     ),
+    "vllm_kvevict.cpu.attention": "F QUERY_TILE paged_attention",
     "vllm_kvevict.engine.admission": "Any VLLMValidationError around install outputs",
     "vllm_kvevict.engine.audit": "Any F Job Sequence around",
     "vllm_kvevict.engine.config": "Any",
@@ -24,6 +25,8 @@ LEFT = {
         "Any Audit EvictingManager EvictingWorker Evictor STATE_BYTES_PER_ENTRY WorkerBase "
         "evicting_layers init_logger logger replace require torch"
     ),
+    "vllm_kvevict.kernels.numba_attention": "exp paged_attention uneven_attention",
+    "vllm_kvevict.kernels.numba_paged": "FAST_MATH FOLD WIDE exp",
     "vllm_kvevict.locate": "DecodeStream bisect dataclass re secrets",
     "kvevict_server.body": "Exchange bad_value eviction_fields re",
     "kvevict_server.middleware": (
@@ -37,6 +40,8 @@ LEFT = {
 
 HOMES = {
     "._compat": "NEVER install read_body",
+    "._compat.attention": "FOLD QUERY_TILE WIDE paged_attention uneven_attention",
+    ".cache.numba_support": "FAST_MATH exp",
     ".cache.paged": "PagedCache open_cache tile_size",
     ".cache.selfcheck": "accelerated",
     ".cut.compaction:": "compaction",

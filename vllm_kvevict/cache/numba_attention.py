@@ -10,161 +10,201 @@ from collections.abc import Callable
 import numpy as np
 from numba import njit, prange
 
-from vllm_kvevict.cache.numba_support import FAST_MATH, exp, prefetch, widen
+from vllm_kvevict.cache.numba_lanes import exp2, greatest, load, splat, store, summed
+from vllm_kvevict.cache.numba_support import FAST_MATH, Array, at, helper, kernel, prefetch, widen
+from vllm_kvevict.cache.numba_tile import LANES
 
-Array = np.ndarray
 PART = 256
-AHEAD = 8
+AHEAD = 16
 """Entries to prefetch ahead: pages lie anywhere, so the hardware cannot guess them."""
+LOG2_E, NEVER = np.float32(np.log2(np.e)), np.float32(-1e30)
 _inline = njit(inline="always", fastmath=FAST_MATH)
-_kernel = njit(parallel=True, fastmath=FAST_MATH, cache=True, error_model="numpy")
 
 
-@_inline
-def _split(lengths: Array) -> tuple[Array, Array]:
-    """Where each sequence's parts begin, and each part's sequence."""
-    begin = np.zeros(len(lengths) + 1, np.int64)
+@helper
+def _split(lengths: Array) -> tuple[Array, Array, Array]:
+    """Where each sequence's entries and its parts begin, and each part's sequence."""
+    firsts, begin = np.zeros(len(lengths) + 1, np.int64), np.zeros(len(lengths) + 1, np.int64)
     for s in range(len(lengths)):
+        firsts[s + 1] = firsts[s] + lengths[s]
         begin[s + 1] = begin[s] + (lengths[s] + PART - 1) // PART
     owner = np.empty(begin[-1], np.int64)
     for s in range(len(lengths)):
-        owner[begin[s] : begin[s + 1]] = s
-    return begin, owner
+        for p in range(begin[s], begin[s + 1]):
+            owner[p] = s
+    return firsts, begin, owner
 
 
 @_inline
 def _attend(
-    query: Array, data: Array, rows: Array, scale: float, group: int, size: int, part: Array
+    query: Array, data: Array, starts: Array, count: int, group: int, size: int, part: Array
 ) -> None:
-    """Fill `part[group]` with the weighted sum of values, the top logit and the total weight."""
-    scaled, sums = np.empty((group, size), np.float32), np.zeros((group, size), np.float32)
-    count = len(rows)
-    weights = np.zeros((group, count + 3), np.float32)
+    """Fill `part[group]` with the weighted sum of values, the top logit and the total weight.
+
+    `starts` are the entries' places in `data`. The next entries' keys are fetched while these keys
+    are read, and their values while these values are, so that memory is never idle.
+    """
+    entries, asked, weights = at(data.ctypes.data, data), at(query.ctypes.data, query), part[group]
+    logits, sums, width = (
+        at(weights.ctypes.data, weights),
+        at(part.ctypes.data, part),
+        part.shape[1],
+    )
+    whole, per_line = size - size % LANES, 64 // data.itemsize
     for g in range(group):
-        for d in range(size):
-            scaled[g, d] = widen(query[g, d]) * np.float32(scale)
-    for i in range(count):
-        row, coming = rows[i], np.int64(rows[min(i + AHEAD, count - 1)]) * 2 * size
-        for d in range(0, 2 * size, 16):
-            prefetch(data, coming + d)
+        for d in range(size + 2):
+            sums[g * width + d] = NEVER if d == size else 0
+    for first in range(0, count, LANES):
+        used = min(LANES, count - first)
         for g in range(group):
-            logit = np.float32(0)
-            for d in range(size):
-                logit += scaled[g, d] * widen(data[row, d])
-            weights[g, i] = logit
-    for g in range(group):
-        peak, total = weights[g, 0], np.float32(0)
-        for i in range(count):
-            peak = max(peak, weights[g, i])
-        for i in range(count):
-            weights[g, i] = exp(weights[g, i] - peak)
-            total += weights[g, i]
-        part[g, size], part[g, size + 1] = peak, total
-    for i in range(0, count, 4):  # four entries for each pass over `sums`; spare ones weigh 0
-        last = count - 1
-        a, b, c, e = rows[i], rows[min(i + 1, last)], rows[min(i + 2, last)], rows[min(i + 3, last)]
+            store(weights, g * LANES, splat(NEVER))
+        for i in range(used):
+            start, coming = starts[np.uint64(first + i)], starts[np.uint64(first + i + AHEAD)]
+            for d in range(0, size, per_line):
+                prefetch(data, coming + d)
+            for g in range(group):
+                products = splat(0)
+                for d in range(0, whole, LANES):
+                    products += load(query, g * size + d) * load(data, start + d)
+                logit = summed(products)
+                for d in range(whole, size):
+                    logit += asked[g * size + d] * widen(entries[start + d])
+                logits[g * LANES + i] = logit
         for g in range(group):
-            wa, wb, wc, we = weights[g, i], weights[g, i + 1], weights[g, i + 2], weights[g, i + 3]
-            for d in range(size):
-                first = wa * widen(data[a, size + d]) + wb * widen(data[b, size + d])
-                second = wc * widen(data[c, size + d]) + we * widen(data[e, size + d])
-                sums[g, d] += first + second
-    for g in range(group):
-        for d in range(size):
-            part[g, d] = sums[g, d]
+            own, before = g * width, sums[g * width + size]
+            peak = max(greatest(load(weights, g * LANES)), before)
+            store(weights, g * LANES, exp2(load(weights, g * LANES) - splat(peak)))
+            if peak > before:
+                share = np.float32(2) ** max(before - peak, np.float32(-100))
+                for d in range(size + 2):
+                    sums[own + d] *= share
+            sums[own + size] = peak
+            sums[own + size + 1] += summed(load(weights, g * LANES))
+        for i in range(0, used, 2):  # a spare entry weighs next to nothing
+            a = starts[np.uint64(first + i)] + size
+            b = starts[np.uint64(first + min(i + 1, used - 1))] + size
+            for d in range(size, 2 * size, per_line):
+                prefetch(data, starts[np.uint64(first + i + AHEAD)] + d)
+                prefetch(data, starts[np.uint64(first + i + AHEAD + 1)] + d)
+            for g in range(group):
+                wa, wb = logits[g * LANES + i], logits[g * LANES + i + 1]
+                for d in range(0, whole, LANES):
+                    more = load(part, g * width + d) + splat(wa) * load(data, a + d)
+                    store(part, g * width + d, more + splat(wb) * load(data, b + d))
+                for d in range(whole, size):
+                    sums[g * width + d] += wa * widen(entries[a + d]) + wb * widen(entries[b + d])
 
 
-@_inline
-def _join(parts: Array, size: int, out: Array) -> None:
-    for g in range(len(out)):
-        peak, total = parts[0, g, size], np.float32(0)
-        for p in range(len(parts)):
-            peak = max(peak, parts[p, g, size])
-        for d in range(size):
-            out[g, d] = 0
-        for p in range(len(parts)):
-            weight = np.exp(parts[p, g, size] - peak)
-            total += weight * parts[p, g, size + 1]
+@helper
+def _join(parts: Array, begin: Array, out: Array) -> None:
+    _, group, size = out.shape
+    for s in range(len(out)):
+        for g in range(group):
+            peak, total, result = NEVER, np.float32(0), out[s, g]
+            for p in range(begin[s], begin[s + 1]):
+                peak = max(peak, parts[p, g, size])
             for d in range(size):
-                out[g, d] += weight * parts[p, g, d]
-        for d in range(size):
-            out[g, d] /= total
+                result[d] = 0
+            for p in range(begin[s], begin[s + 1]):
+                weight, part = np.float32(2) ** (parts[p, g, size] - peak), parts[p, g]
+                total += weight * part[size + 1]
+                for d in range(size):
+                    result[d] += weight * part[d]
+            for d in range(size):
+                result[d] /= total
 
 
 @functools.cache
-def paged_attention(group: int, size: int, page_size: int) -> Callable[..., Array]:
-    """The kernel for one group, head size and page size, which it compiles in as constants."""
+def listed_attention(group: int, size: int) -> Callable[..., Array]:
+    """The kernel for one group and head size, which it compiles in as constants."""
+    width = -(-max(size + 2, group * LANES) // LANES) * LANES
 
-    def kernel(
-        query: Array,  # [tokens, kv_heads, group, size]
-        data: Array,  # [pages * kv_heads * page_size, 2 * size]
-        tables: Array,  # [tokens, pages]
-        starts: Array,  # [tokens]: each token attends to slots [start, end)
-        ends: Array,
-        scale: float,
-    ) -> Array:
-        heads = query.shape[1]
-        begin, owner = _split(np.repeat(ends - starts, heads))
-        parts = np.empty((len(owner), group, size + 2), np.float32)
+    def attend(query: Array, data: Array, starts: Array, lengths: Array, scale: float) -> Array:
+        """`query` is `[tokens, kv_heads, group, size]`. `starts` lists each sequence's entries by
+        their first elements in `data`, and then `AHEAD + 1` numbers more."""
+        heads, out = query.shape[1], np.empty(query.shape, np.float32)
+        firsts, begin, owner = _split(lengths)
+        parts = np.empty((len(owner), group + 2, width), np.float32)
         for p in prange(len(owner)):
-            token, head = owner[p] // heads, owner[p] % heads
-            first = starts[token] + (p - begin[owner[p]]) * PART
-            rows = np.empty(min(PART, ends[token] - first), np.uint64)
-            for i in range(len(rows)):
-                page = np.int64(tables[token, (first + i) // page_size])
-                rows[i] = (page * heads + head) * page_size + (first + i) % page_size
-            _attend(query[token, head], data, rows, scale, group, size, parts[p])
-        out = np.empty(query.shape, np.float32)
-        for s in range(len(begin) - 1):
-            _join(parts[begin[s] : begin[s + 1]], size, out[s // heads, s % heads])
+            s, scaled = owner[p], np.empty((group, size), np.float32)
+            for g in range(group):
+                for d in range(size):
+                    scaled[g, d] = (
+                        widen(query[s // heads, s % heads, g, d]) * np.float32(scale) * LOG2_E
+                    )
+            first = firsts[s] + (np.int64(p) - begin[s]) * PART
+            count = min(PART, firsts[s + 1] - first)
+            _attend(scaled, data, starts[first:], count, group, size, parts[p])
+        _join(parts, begin, out.reshape(-1, group, size))
         return out
 
-    return _kernel(kernel)
+    return kernel(attend)
 
 
-@functools.cache
-def uneven_attention(group: int, size: int, page_size: int) -> Callable[..., Array]:
-    """Like `paged_attention`, for the layout that `cache.uneven` describes."""
+@helper
+def paged_entries(
+    tables: Array, starts: Array, ends: Array, heads: int, page_size: int, width: int
+) -> tuple[Array, Array]:
+    """For `listed_attention`: each token attends to slots `[start, end)` of its table's pages."""
+    lengths, total = np.empty(len(ends) * heads, np.int64), 0
+    for s in range(len(lengths)):
+        lengths[s] = ends[s // heads] - starts[s // heads]
+        total += lengths[s]
+    listed, n = np.zeros(total + AHEAD + 1, np.int64), 0
+    for s in range(len(lengths)):
+        token, head = divmod(s, heads)
+        for column in range(starts[token] // page_size, -(-ends[token] // page_size)):
+            first, slot = (
+                (np.int64(tables[token, column]) * heads + head) * page_size,
+                column * page_size,
+            )
+            for offset in range(max(starts[token] - slot, 0), min(ends[token] - slot, page_size)):
+                listed[n], n = (first + offset) * width, n + 1
+    return listed, lengths
 
-    def kernel(
-        query: Array,  # [tokens, kv_heads, group, size]
-        data: Array,  # `PagedCache.data`
-        origins: Array,  # `PagedCache.origins`
-        layer: int,
-        strides: tuple[int, int],  # rows between pages, and between slots
-        tables: Array,  # [tokens, pages]
-        extents: Array,  # [tokens, kv_heads, (start, count)]
-        capacities: Array,  # [tokens]
-        added: Array,  # [tokens]: entries added since the cut, the token's own included
-        scale: float,
-        columns: Array | None = None,  # `UnevenAttention.columns`
-        prefixes: Array | None = None,  # [tokens]
-    ) -> Array:
-        heads = query.shape[1]
-        leading = np.zeros_like(added) if prefixes is None else prefixes
-        lengths = extents[:, :, 1].copy().ravel() + np.repeat(leading + added, heads)
-        begin, owner = _split(lengths)
-        parts = np.empty((len(owner), group, size + 2), np.float32)
-        for p in prange(len(owner)):
-            token, head = owner[p] // heads, owner[p] % heads
-            start, count = extents[token, head, 0], extents[token, head, 1]
-            first, capacity = (p - begin[owner[p]]) * PART, capacities[token]
-            rows = np.empty(min(PART, lengths[owner[p]] - first), np.uint64)
-            prefix = leading[token]
-            for i in range(len(rows)):
-                host, slot = layer * heads + head, first + i
-                if slot >= prefix + count:
-                    slot += capacity - prefix - count
-                elif slot >= prefix:
-                    host, slot = divmod(start + slot - prefix, capacity - prefix)
-                    slot += prefix
-                column = 0 if columns is None else columns[host // heads]
-                page = np.int64(tables[token, column + slot // page_size])
-                rows[i] = origins[host] + page * strides[0] + slot % page_size * strides[1]
-            _attend(query[token, head], data, rows, scale, group, size, parts[p])
-        out = np.empty(query.shape, np.float32)
-        for s in range(len(begin) - 1):
-            _join(parts[begin[s] : begin[s + 1]], size, out[s // heads, s % heads])
-        return out
 
-    return _kernel(kernel)
+@helper
+def uneven_entries(
+    tokens: Array,  # `UnevenAttention.tokens`
+    chosen: Array,  # the tokens that are uneven
+    extents: Array,  # `UnevenAttention.extents`
+    tables: Array,
+    columns: Array,  # `UnevenAttention.columns`
+    origins: Array,  # `PagedCache.origins`
+    layer: int,
+    sizes: tuple[int, int, int, int],  # the pool's unit, and a page's size and two strides
+) -> tuple[Array, Array]:
+    """The same, for the layouts that `cache.uneven` describes."""
+    (unit, page_size, page_stride, slot_stride), heads = sizes, origins.shape[1]
+    found, total = np.empty((3, len(chosen) * heads), np.int64), 0
+    for s in range(found.shape[1]):
+        t, head = chosen[s // heads], s % heads
+        own = at(tokens[6, t] or extents[tokens[0, t]].ctypes.data, extents)
+        found[0, s], found[1, s] = (
+            own[2 * (layer * heads + head)],
+            own[2 * (layer * heads + head) + 1],
+        )
+        found[2, s] = tokens[4, t] + found[1, s] + tokens[3, t]
+        total += found[2, s]
+        for i in range(0, found[1, s] if tokens[5, t] else 0, 8):
+            prefetch(origins, (tokens[5, t] - np.int64(origins.ctypes.data)) // 8 + found[0, s] + i)
+    listed, n = np.zeros(total + AHEAD + 1, np.int64), 0
+    for s in range(found.shape[1]):
+        t, head = chosen[s // heads], s % heads
+        start, count, capacity, prefix = found[0, s], found[1, s], tokens[2, t], tokens[4, t]
+        rows, noted, out = at(tokens[5, t], origins), count if tokens[5, t] else 0, listed[n:]
+        for i in range(noted):
+            out[i] = rows[start + i] * unit
+        for i in range(noted, found[2, s]):
+            host, which, slot = layer, head, i
+            if i >= prefix + count:
+                slot += capacity - prefix - count
+            elif i >= prefix:
+                run, slot = divmod(start + i - prefix, capacity - prefix)
+                host, which, slot = run // heads, run % heads, slot + prefix
+            page = np.int64(tables[tokens[1, t], columns[host] + slot // page_size])
+            out[i] = (
+                origins[host, which] + page * page_stride + slot % page_size * slot_stride
+            ) * unit
+        n += found[2, s]
+    return listed, found[2]

@@ -1,6 +1,7 @@
 """What numba needs in order to work on torch's tensors and share its threads."""
 
 import ctypes
+import logging
 import math
 from typing import Any
 
@@ -8,10 +9,16 @@ import numba
 import numpy as np
 import torch
 from llvmlite import ir
-from numba.core import cgutils
+from numba.core import cgutils, event
 from numba.extending import intrinsic
 
+logger = logging.getLogger("vllm.kvevict")
+
 FAST_MATH = {"reassoc", "contract", "arcp", "nsz", "afn"}  # all but those that forbid infinities
+Array = np.ndarray
+kernel = numba.njit(parallel=True, fastmath=FAST_MATH, cache=True, error_model="numpy")
+helper = numba.njit(fastmath=FAST_MATH, cache=True, error_model="numpy")
+"""Compiled by itself. Within a kernel, each of its array expressions would be made parallel."""
 _BITS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
 
 
@@ -19,6 +26,13 @@ def array(tensor: torch.Tensor) -> np.ndarray:
     """The same memory as an array. numba has no 16-bit floats, so those pass as their bits."""
     bits = _BITS.get(tensor.dtype)
     return (tensor.view(bits) if bits else tensor).numpy()
+
+
+def write(out: torch.Tensor, rows: slice | Array, floats: Array) -> None:
+    """`out[rows] = floats`, in any shape and float type. numpy's calls are cheaper than torch's."""
+    if out.dtype != torch.float32:
+        floats = array(torch.from_numpy(floats).to(out.dtype))
+    array(out)[rows] = floats.reshape(-1, *out.shape[1:])
 
 
 def emit_widen(builder: Any, element: Any, value: Any) -> Any:
@@ -40,6 +54,17 @@ def widen(_: Any, element: Any) -> Any:
     return numba.float32(element), lambda _, b, __, args: emit_widen(b, element, args[0])
 
 
+@intrinsic
+def at(_: Any, address: Any, like: Any) -> Any:
+    """A pointer, to elements of the kind that the array `like` has."""
+    kind = numba.types.CPointer(like.dtype)
+
+    def generate(context: Any, builder: Any, __: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(kind))
+
+    return kind(numba.int64, like), generate
+
+
 def emit_prefetch(builder: Any, pointer: Any, locality: int = 2) -> None:
     """Code that starts loading a cache line. No address can make it fault."""
     address = builder.bitcast(pointer, ir.IntType(8).as_pointer())
@@ -55,7 +80,7 @@ def prefetch(_: Any, data: Any, index: Any) -> Any:
 
     def generate(context: Any, builder: Any, __: Any, args: Any) -> None:
         first = context.make_array(data)(context, builder, args[0]).data
-        emit_prefetch(builder, builder.gep(first, [args[1]]), locality=3)
+        emit_prefetch(builder, builder.gep(first, [args[1]]), locality=0)
 
     return numba.void(data, index), generate
 
@@ -78,6 +103,24 @@ def exp(x: float) -> float:
     for term in _TAYLOR:
         series = series * rest + term
     return series * _from_bits(np.int32((np.int32(power) + 127) << 23))
+
+
+class _Progress(event.Listener):
+    """Names each of our kernels as it begins to compile. Those in the cache make no event."""
+
+    depth = 0
+
+    def on_start(self, started: Any) -> None:
+        function, self.depth = started.data["dispatcher"].py_func, self.depth + 1
+        if self.depth == 1 and function.__module__.startswith("vllm_kvevict"):
+            name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+            logger.info("Compiling the CPU kernel %s. Later starts find it cached.", name)
+
+    def on_end(self, ended: Any) -> None:
+        self.depth -= 1
+
+
+event.register("numba:compile", _Progress())
 
 
 def use_threads(count: int) -> None:

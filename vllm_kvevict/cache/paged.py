@@ -22,7 +22,7 @@ class PagedCache:
 
     def __init__(self, layers: Sequence[Tensor], entry: EntryFormat | None = None) -> None:
         first = layers[0]
-        _, self.kv_heads, self.page_size, self.width = first.shape
+        self.num_pages, self.kv_heads, self.page_size, self.width = first.shape
         self.entry = entry or EntryFormat(self.width // 2, first.dtype)
         self.head_size = self.entry.head_size
         self.device = first.device
@@ -43,6 +43,7 @@ class PagedCache:
             ((size - self.width) // self.unit + 1, self.width), (self.unit, 1), 0
         )
         """`[rows, width]`"""
+        self.flat = first.as_strided((size,), (1,), 0)
         self.origins = torch.tensor(offsets, device=self.device)[:, None] // self.unit + (
             torch.arange(self.kv_heads, device=self.device) * self.head_stride
         )
@@ -110,6 +111,28 @@ class PagedCache:
         values = self.values(rows).float()
         norms = (values @ metric).mul_(values).sum(-1).clamp_(min=0).sqrt_()
         return norms if absent is None else norms.masked_fill_(absent, 0)
+
+    def extremes(self, keys: Tensor, sets: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """`[..., count, size]`: each channel's highest and lowest within each of the keys' `sets`,
+        which are numbered in order from 0."""
+        blank = keys.new_zeros(*keys.shape[:-2], count, keys.shape[-1])
+        index = sets[..., None].expand_as(keys)
+        high = blank.scatter_reduce(-2, index, keys, "amax", include_self=False)
+        return high, blank.scatter_reduce(-2, index, keys, "amin", include_self=False)
+
+    def latest_alike(self, keys: Tensor, oldest: int, bar: float) -> tuple[Tensor, Tensor]:
+        """For each key: the last other one from `oldest` on whose product with it is over `bar`,
+        or else the first of all; and that product."""
+        length, found, products = keys.shape[-2], [], []
+        indices = torch.arange(oldest, length, dtype=torch.float32, device=keys.device)
+        step = max(self.tile_size // keys[..., oldest:, 0].numel(), 1)
+        for first in range(0, length, step):
+            some = keys[..., first : first + step, :]
+            cosines = some @ keys[..., oldest:, :].mT
+            cosines.diagonal(first - oldest, -2, -1).zero_()
+            found.append(latest := cosines.gt_(bar).mul_(indices).amax(-1).long())
+            products.append((some * keys.gather(-2, latest[..., None].expand_as(some))).sum(-1))
+        return torch.cat(found, -1), torch.cat(products, -1)
 
     def move(self, source: Tensor, target: Tensor, disjoint: bool = False) -> None:
         """Copy entries as if all were read before any is written.

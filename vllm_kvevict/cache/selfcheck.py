@@ -32,8 +32,11 @@ def disagreement(fast: type[PagedCache], like: PagedCache, group: int) -> float:
         cache = kind([flat.clone()[like.unit :].view(-1, 1, 1, like.width)])
         scored = (queries / like.head_size**0.5, rows, absent)
         norms = cache.value_norms(rows, absent, metric)
+        keys, sets = cache.keys(rows).float(), torch.arange(ENTRIES, device=device)[None] // 2
+        high, low = cache.extremes(keys, sets, ENTRIES)
+        more = [norms, (high - low).sum(-1), cache.latest_alike(keys.abs(), 9, 1e-3)[1]]
         sums = torch.cat(
-            [cache.attention_sum(*scored), *cache.attention_votes(*scored, seen), norms]
+            [cache.attention_sum(*scored), *cache.attention_votes(*scored, seen), *more]
         )
         cache.move(rows, torch.where(absent, rows, others), disjoint=True)
         results.append((sums, cache.data))

@@ -1,10 +1,13 @@
 """Attention for requests whose heads and layers kept different numbers of entries.
 
-Such a request owns the same slots as an even one: `capacity` for each layer and KV head. Its
-protected prefix stays where it was written, as other requests may share those blocks. Number the
-other slots in order, and the rest of each head's survivors are one run of those numbers, an extent,
-wherever that happens to lie. Entries added since the cut follow in the head's own slots, from
-`capacity` on. So nothing is padded, and neither the scheduler nor the cache write is affected.
+Such a request owns the same slots as an even one: `capacity` for each layer and KV head. A survivor
+may lie in any of them, and the request's notes list each head's rows. Entries added since the cut
+follow in the head's own slots, from `capacity` on. So nothing is padded, and neither the scheduler
+nor the cache write is affected.
+
+Torch's cuts leave the survivors packed instead. The protected prefix stays where it was written, as
+other requests may share those blocks. Number the other slots in order, and the rest of each head's
+survivors are one run of those numbers, an extent, wherever that happens to lie.
 """
 
 import numpy as np
@@ -21,10 +24,10 @@ class UnevenAttention:
         """`shape` is (requests, layers, KV heads)."""
         self.extents = torch.zeros(*shape, 2, dtype=torch.int64, device=device)
         """`[requests, layers, kv_heads, (start, count)]`"""
-        self.tokens = torch.zeros(5, max_tokens, dtype=torch.int64, device=device)
+        self.tokens = torch.zeros(7, max_tokens, dtype=torch.int64, device=device)
         """For each token of the step: its request, its row in the page table, the request's
-        capacity, how many entries were added since the cut, and the prefix's length. The number
-        added is 0 for other tokens."""
+        capacity, how many entries were added since the cut, the prefix's length, and the addresses
+        of its rows and extents unless it is packed. The number added is 0 for other tokens."""
         self.columns: Tensor | None = None
         """`[layers]`: where each layer's pages begin in a row of the table, if layers differ.
         An extent may lie in another layer's slots, and so in another cache group's pages."""
@@ -53,28 +56,34 @@ class UnevenAttention:
 
 
 class CpuUnevenAttention(UnevenAttention):
+    _cache: PagedCache | None = None
+
+    def _bind(self, cache: PagedCache, heads: int) -> None:
+        """Between layers the CPU's caches are cold, so each call that is saved here counts."""
+        from vllm_kvevict.cache import numba_attention, numba_support
+
+        self._cache, self._support, self._list = (
+            cache,
+            numba_support,
+            numba_attention.uneven_entries,
+        )
+        self._shape = (-1, cache.kv_heads, heads // cache.kv_heads, cache.head_size)
+        self._attend = numba_attention.listed_attention(*self._shape[2:])
+        self._tokens, self._extents = self.tokens.numpy(), self.extents.numpy()
+        self._origins, self._data = cache.origins.numpy(), numba_support.array(cache.flat)
+        self._sizes = (cache.unit, cache.page_size, cache.page_stride, cache.slot_stride)
+        self._one_table = np.zeros(len(cache.origins), np.int64)
+
     def attend(
         self, cache: PagedCache, layer: int, table: Tensor, query: Tensor, scale: float, out: Tensor
     ) -> None:
-        from vllm_kvevict.cache.numba_attention import uneven_attention
-        from vllm_kvevict.cache.numba_support import array
-
-        tokens = self.tokens.numpy()[:, : len(query)]
-        chosen = np.flatnonzero(tokens[3])
-        requests, rows, capacities, added, prefixes = np.ascontiguousarray(tokens[:, chosen])
-        group = query.shape[1] // cache.kv_heads
-        result = uneven_attention(group, cache.head_size, cache.page_size)(
-            array(query.unflatten(1, (cache.kv_heads, -1)))[chosen],
-            array(cache.data),
-            cache.origins.numpy().ravel(),
-            layer,
-            (cache.page_stride, cache.slot_stride),
-            table.numpy()[rows],
-            self.extents.numpy()[requests, layer],
-            capacities,
-            added,
-            scale,
-            None if self.columns is None else self.columns.numpy(),
-            prefixes,
-        )
-        out[torch.from_numpy(chosen)] = torch.from_numpy(result).flatten(1, 2).to(out.dtype)
+        if cache is not self._cache:
+            self._bind(cache, query.shape[1])
+        queries = self._support.array(query)
+        chosen = self._tokens[3, : len(queries)].nonzero()[0]
+        columns = self._one_table if self.columns is None else self.columns.numpy()
+        places = (self._extents, np.ascontiguousarray(table.numpy()), columns, self._origins)
+        entries = self._list(self._tokens, chosen, *places, layer, self._sizes)
+        rows = slice(None) if len(chosen) == len(queries) else chosen
+        asked = np.ascontiguousarray(queries[rows]).reshape(self._shape)
+        self._support.write(out, rows, self._attend(asked, self._data, *entries, scale))

@@ -1,11 +1,10 @@
-"""The attention backend: a numba kernel for single tokens, torch's fused attention for prompts."""
+"""The attention backend: one numba kernel for single tokens, and one for prompts."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numba import njit
 from torch import Tensor
 from vllm.v1.attention.backend import (
@@ -17,12 +16,12 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from vllm_kvevict.cache.numba_attention import paged_attention
-from vllm_kvevict.cache.numba_support import array
+from vllm_kvevict.cache.numba_attention import listed_attention, paged_entries
+from vllm_kvevict.cache.numba_support import Array, array, write
+from vllm_kvevict.cpu import prompt_attention
 from vllm_kvevict.cpu.platform import refuse
 
-QUERY_TILE = 256
-"""Prompt queries that share one explicit mask."""
+_NONE = np.empty((0, 0, 0), np.float32)
 
 
 @dataclass
@@ -33,6 +32,19 @@ class CpuAttentionMetadata:
     single_lengths: np.ndarray
     runs: list[tuple[slice, Tensor, int]]
     """The other requests: their tokens, pages and length."""
+
+    def __post_init__(self) -> None:
+        self._entries: dict[int | None, tuple[np.ndarray, np.ndarray]] = {}
+
+    def entries(self, window: int | None, cache: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What the single tokens attend to. The layers of a step share it."""
+        if window not in self._entries:
+            ends = self.single_lengths
+            starts = np.maximum(ends - (window or ends), 0)
+            self._entries[window] = paged_entries(
+                self.single_tables, starts, ends, *cache.shape[1:]
+            )
+        return self._entries[window]
 
 
 class CpuMetadataBuilder(AttentionMetadataBuilder):
@@ -63,7 +75,13 @@ class CpuMetadataBuilder(AttentionMetadataBuilder):
 
 
 @njit(cache=True)
-def _store(cache: np.ndarray, keys: np.ndarray, values: np.ndarray, slots: np.ndarray) -> None:
+def _store(
+    cache: Array, keys: Array, values: Array, slots: Array, queries: Array, sink: Array, rows: Array
+) -> None:
+    for token in range(min(len(queries), len(rows))):
+        given, kept = queries[token].ravel(), sink[rows[token]].ravel()
+        for d in range(len(given) if rows[token] < len(sink) - 1 else 0):
+            kept[d] = given[d]
     _, heads, page_size, width = cache.shape
     for token, slot in enumerate(slots):
         for head in range(heads if slot >= 0 else 0):
@@ -74,6 +92,11 @@ def _store(cache: np.ndarray, keys: np.ndarray, values: np.ndarray, slots: np.nd
 
 
 class CpuAttention(AttentionImpl):
+    stores_queries = False
+    """Whether the layer passes its queries to `store`."""
+    query_sink = _NONE, np.empty(0, np.int64)
+    """An array for those, and each token's row in it. The last row stands for none."""
+
     def __init__(
         self,
         num_heads: int,
@@ -98,12 +121,30 @@ class CpuAttention(AttentionImpl):
                 raise refuse(feature, "Use a GPU or vLLM's own CPU build")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.window, self.kv_cache_dtype = float(scale), sliding_window, kv_cache_dtype
+        self._cache: tuple[Tensor, np.ndarray] | None = None
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
         keys, values = np.ascontiguousarray(array(key)), np.ascontiguousarray(array(value))
-        _store(array(kv_cache), keys, values, slot_mapping.numpy())
+        self.store(keys, values, kv_cache, slot_mapping.numpy())
+
+    def store(
+        self, keys: Array, values: Array, cache: Tensor, slots: Array, queries: Array = _NONE
+    ) -> None:
+        _store(self._array(cache), keys, values, slots, queries, *self.query_sink)
+
+    def warm_up(self, kv_cache: Tensor) -> None:
+        """Compiles the kernel for prompts, which a dummy run does not reach."""
+        query, none = kv_cache.new_zeros(2, self.num_heads, self.head_size), np.empty(0, np.int64)
+        runs = [(slice(2), torch.zeros(1, dtype=torch.int32), 2)]
+        metadata = CpuAttentionMetadata(none, none, none, runs)
+        CpuAttention.forward(self, None, query, query, query, kv_cache, metadata, query.clone())
+
+    def _array(self, kv_cache: Tensor) -> np.ndarray:
+        if self._cache is None or self._cache[0] is not kv_cache:
+            self._cache = kv_cache, array(kv_cache)
+        return self._cache[1]
 
     def forward(
         self,
@@ -120,49 +161,19 @@ class CpuAttention(AttentionImpl):
         """`query` and `output` are `[tokens, heads, head_size]`."""
         if attn_metadata is None:  # a dummy run
             return output.zero_()
-        if len(ends := attn_metadata.single_lengths):
-            tokens = attn_metadata.single_tokens
-            group, cache = self.num_heads // self.num_kv_heads, array(kv_cache)
-            queries = np.ascontiguousarray(array(query)[tokens])
-            result = paged_attention(group, self.head_size, cache.shape[2])(
-                queries.reshape(len(ends), self.num_kv_heads, group, -1),
-                cache.reshape(-1, cache.shape[3]),
-                attn_metadata.single_tables,
-                np.maximum(ends - (self.window or ends), 0),
-                ends,
-                self.scale,
-            ).reshape(queries.shape)
-            array(output)[tokens] = array(torch.from_numpy(result).to(output.dtype))
+        queries, cache = array(query), self._array(kv_cache)
+        shape = (-1, self.num_kv_heads, self.num_heads // self.num_kv_heads, self.head_size)
+        if len(attn_metadata.single_lengths):
+            tokens, entries = attn_metadata.single_tokens, attn_metadata.entries(self.window, cache)
+            asked = np.ascontiguousarray(queries[tokens]).reshape(shape)
+            attend = listed_attention(*shape[2:])
+            write(output, tokens, attend(asked, cache.reshape(-1), *entries, self.scale))
         for tokens, pages, length in attn_metadata.runs:
-            self._attend_run(query[tokens], kv_cache, pages, length, output[tokens])
+            asked = np.ascontiguousarray(queries[tokens]).reshape(shape)
+            result, window = np.empty(asked.shape, np.float32), self.window or length
+            prompt_attention.attend(asked, cache, pages.numpy(), length, window, self.scale, result)
+            write(output, tokens, result)
         return output
-
-    def _attend_run(
-        self, query: Tensor, kv_cache: Tensor, pages: Tensor, length: int, output: Tensor
-    ) -> None:
-        window, before = self.window or length, length - len(query)
-        skipped = max(before - window + 1, 0) // kv_cache.shape[2]
-        offset = skipped * kv_cache.shape[2]
-        entries = kv_cache.index_select(0, pages[skipped:]).transpose(0, 1).flatten(1, 2)[None]
-        causal = before == 0 and window >= length
-        tile = len(query) if causal else QUERY_TILE
-        for first in range(before, length, tile):
-            last, oldest = min(first + tile, length), max(first - window + 1, 0)
-            mask = None
-            if not causal:
-                distance = torch.arange(first, last)[:, None] - torch.arange(oldest, last)
-                mask = (distance >= 0) & (distance < window)
-            keys, values = entries[:, :, oldest - offset : last - offset].chunk(2, -1)
-            tokens = slice(first - before, last - before)
-            output[tokens] = F.scaled_dot_product_attention(
-                query[tokens].transpose(0, 1)[None],
-                keys,
-                values,
-                mask,
-                is_causal=causal,
-                scale=self.scale,
-                enable_gqa=True,
-            )[0].transpose(0, 1)
 
 
 class CpuAttentionBackend(AttentionBackend):

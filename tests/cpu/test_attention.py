@@ -1,0 +1,43 @@
+"""The CPU platform's attention kernels, against torch."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from vllm_kvevict._compat import attention as released
+from vllm_kvevict.cache.rules import AttentionRule
+from vllm_kvevict.cpu.attention import CpuAttention, CpuAttentionMetadata
+
+HEADS, GROUP, PAGE, PAGES = 2, 3, 16, 40
+
+
+@pytest.mark.parametrize("size", [8, 40])
+@settings(max_examples=30)
+@given(st.integers(1, PAGE * PAGES), st.integers(1, 130), st.none() | st.integers(1, 300))
+def test_a_prompt_and_its_last_token_match_torch(size, length, count, window):
+    torch.manual_seed(length)
+    count, pages = min(count, length), torch.randperm(PAGES, dtype=torch.int32)
+    cache, query = (
+        torch.randn(PAGES, HEADS, PAGE, 2 * size),
+        torch.randn(count, HEADS * GROUP, size),
+    )
+    keys, values = cache[pages].transpose(0, 1).flatten(1, 2)[:, :length].chunk(2, -1)
+    age = torch.arange(length - count, length)[:, None] - torch.arange(length)
+    visible = ((age >= 0) & (age < (window or length))).expand(HEADS, -1, -1)
+    wanted = AttentionRule(0.7).attend(query.transpose(0, 1), keys, values, visible).transpose(0, 1)
+    cache[pages[: max(length - count + 1 - (window or length), 0) // PAGE]] = torch.nan  # freed
+
+    query, ends = torch.cat([query[-1:], query]), np.array([length])
+    runs, tables = [(slice(1, None), pages, length)], pages.numpy()[None]
+    impl, out = CpuAttention(HEADS * GROUP, size, 0.7, HEADS, None, window), torch.empty_like(query)
+    impl.forward(
+        None, query, None, None, cache, CpuAttentionMetadata(slice(1), tables, ends, runs), out
+    )
+    torch.testing.assert_close(out, torch.cat([wanted[-1:], wanted]), atol=2e-5, rtol=1e-4)
+
+    given = query[:1].view(1, HEADS, GROUP, size).numpy(), cache.view(-1, 2 * size).numpy()
+    starts = np.maximum(ends - (window or length), 0)
+    old = released.paged_attention(GROUP, size, PAGE)(*given, tables, starts, ends, 0.7)
+    assert np.array_equal(old.ravel(), out[0].flatten())

@@ -1,0 +1,49 @@
+"""`PagedCache`'s comparisons of keys with each other, on a CPU. Arrays begin with `[heads]`."""
+
+import numba
+import numpy as np
+
+from vllm_kvevict.cache.numba_support import Array, helper, kernel
+from vllm_kvevict.cache.numba_tile import LANES, ROWS, multiply_tile
+
+
+@kernel
+def extremes(keys: Array, sets: Array, high: Array, low: Array) -> None:
+    for head in numba.prange(len(keys)):
+        for i in range(keys.shape[1]):
+            key, top, bottom = keys[head, i], high[head, sets[head, i]], low[head, sets[head, i]]
+            fresh = i == 0 or sets[head, i] != sets[head, i - 1]
+            for d in range(len(key)):
+                top[d] = key[d] if fresh or key[d] > top[d] else top[d]
+                bottom[d] = key[d] if fresh or key[d] < bottom[d] else bottom[d]
+
+
+@helper
+def _search(keys: Array, oldest: int, bar: float, latest: Array, products: Array) -> None:
+    """From the newest back, until each key of a tile has found one."""
+    length, size = keys.shape
+    tile, found = np.zeros((size, LANES), np.float32), np.empty((length, LANES), np.float32)
+    for first in range(0, length, LANES):
+        left = used = min(LANES, length - first)
+        for j in range(used):
+            for d in range(size):
+                tile[d, j] = keys[first + j, d]
+        for end in range(length, oldest, -ROWS):
+            multiply_tile(ROWS, keys, max(end - ROWS, 0), tile, found, 0, (0, 0))
+            for i in range(end - 1, max(end - ROWS, oldest, 1) - 1, -1):
+                for j in range(used):
+                    if found[i, j] > bar and i != first + j and not latest[first + j]:
+                        latest[first + j], left = i, left - 1
+            if not left:
+                break
+    for i in range(length):
+        product, own, other = np.float32(0), keys[i], keys[latest[i]]
+        for d in range(size):
+            product += own[d] * other[d]
+        products[i] = product
+
+
+@kernel
+def latest_alike(keys: Array, oldest: int, bar: float, latest: Array, products: Array) -> None:
+    for head in numba.prange(len(keys)):
+        _search(keys[head], oldest, bar, latest[head], products[head])
