@@ -16,7 +16,7 @@ _kernel = njit(parallel=True, fastmath=FAST_MATH, cache=True, error_model="numpy
 
 
 @_kernel
-def _rms_norm(x: np.ndarray, weight: np.ndarray, epsilon: float, out: np.ndarray) -> None:
+def rms_norm(x: np.ndarray, weight: np.ndarray, epsilon: float, out: np.ndarray) -> None:
     for row in prange(len(x)):
         squares = np.float32(0)
         for d in range(len(weight)):
@@ -27,7 +27,7 @@ def _rms_norm(x: np.ndarray, weight: np.ndarray, epsilon: float, out: np.ndarray
 
 
 @_kernel
-def _silu_and_mul(x: np.ndarray, out: np.ndarray) -> None:
+def silu_and_mul(x: np.ndarray, out: np.ndarray) -> None:
     for row in prange(len(x)):
         gates, values, result = x[row, : out.shape[1]], x[row, out.shape[1] :], out[row]
         for d in range(len(result)):
@@ -44,7 +44,7 @@ def _normalize(
 ) -> Tensor | tuple[Tensor, Tensor]:
     x = x if residual is None else x + residual
     out = np.empty(x.shape, np.float32)
-    _rms_norm(_rows(x.numpy()), weight, epsilon, _rows(out))
+    rms_norm(_rows(x.numpy()), weight, epsilon, _rows(out))
     return torch.from_numpy(out) if residual is None else (torch.from_numpy(out), x)
 
 
@@ -52,7 +52,7 @@ def _activate(x: Tensor) -> Tensor:
     if x.dtype != torch.float32:  # vLLM shares this layer with every other model in the process
         return SiluAndMul.forward_native(x)
     out = np.empty((*x.shape[:-1], x.shape[-1] // 2), np.float32)
-    _silu_and_mul(_rows(x.numpy()), _rows(out))
+    silu_and_mul(_rows(x.numpy()), _rows(out))
     return torch.from_numpy(out)
 
 

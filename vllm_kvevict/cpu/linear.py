@@ -12,11 +12,14 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from vllm_kvevict.cache.numba_support import array
 from vllm_kvevict.cache.numba_tile import LANES, ROWS, multiply_tile
+from vllm_kvevict.cpu.memory import in_huge_pages
 
 TYPICAL_BATCH = 32
 BLOCK_FLOATS = 2**16
 """How much of the input a thread keeps in its cache while the weights pass by."""
 FEW_ROWS = 4
+AT_ONCE = 16
+"""How many layers' weights share an allocation, and so are held twice for a moment."""
 
 
 def to_panels(weight: Tensor) -> np.ndarray:
@@ -26,7 +29,7 @@ def to_panels(weight: Tensor) -> np.ndarray:
 
 
 @njit(parallel=True, cache=True)
-def _multiply_panels(x: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
+def multiply_panels(x: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
     """Fetches each next panel during the arithmetic on this one. A decode step needs both."""
     height, depth = x.shape
     block = max(BLOCK_FLOATS // depth // ROWS, 4) * ROWS
@@ -48,7 +51,7 @@ def by_panels(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
     given = np.ascontiguousarray(x.numpy())  # numpy's calls cost a fraction of torch's
     rows = given.reshape(-1, given.shape[-1])
     out = np.empty((len(rows), len(layer.panels) * LANES), np.float32)
-    _multiply_panels(rows, layer.panels, out)
+    multiply_panels(rows, layer.panels, out)
     out = np.ascontiguousarray(out[:, : layer.num_outputs])
     result = torch.from_numpy(out.reshape(*given.shape[:-1], layer.num_outputs))
     return result if bias is None else result.add_(bias)
@@ -83,3 +86,8 @@ def pack_weights(model: nn.Module) -> None:
                 layer.quant_method.apply = by_panels
             if isinstance(module, LinearBase):  # the head's weight may also be the embedding
                 layer.weight.data = weight.new_empty(0)
+    packed: list[Any] = [module for module in model.modules() if hasattr(module, "panels")]
+    for first in range(0, len(packed), AT_ONCE):
+        some = packed[first : first + AT_ONCE]
+        for layer, panels in zip(some, in_huge_pages([each.panels for each in some]), strict=True):
+            layer.panels = panels

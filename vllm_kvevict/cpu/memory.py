@@ -2,11 +2,13 @@
 
 import ctypes
 import mmap
+from collections.abc import Sequence
 
+import numpy as np
 from torch import Tensor
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-HUGE_PAGE = 2 << 20
+LINE, HUGE_PAGE = 64, 2 << 20
 _libc = ctypes.CDLL(None)
 
 
@@ -15,6 +17,17 @@ def keep_freed_memory() -> None:
     if hasattr(_libc, "mallopt"):
         _libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
         _libc.mallopt(M_TRIM_THRESHOLD, 512 << 20)
+
+
+def in_huge_pages(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Copies, side by side. numpy asks for huge pages itself, but only for a large array."""
+    bounds = np.cumsum([0, *(-(-each.nbytes // LINE) * LINE for each in arrays)])
+    whole = np.empty(bounds[-1] + LINE, np.uint8)
+    whole, copies = whole[-whole.ctypes.data % LINE :], []
+    for start, each in zip(bounds, arrays, strict=False):
+        copies.append(whole[start:][: each.nbytes].view(each.dtype).reshape(each.shape))
+        copies[-1][...] = each
+    return copies
 
 
 def use_huge_pages(view: Tensor) -> None:

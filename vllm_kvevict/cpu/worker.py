@@ -21,6 +21,8 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_kvevict.cache.numba_support import use_threads
 from vllm_kvevict.cpu import batch_ops, sampling_ops
+from vllm_kvevict.cpu.attention import CpuAttention
+from vllm_kvevict.cpu.decoder import fuse_decoders
 from vllm_kvevict.cpu.fused import fuse_layers
 from vllm_kvevict.cpu.linear import pack_weights
 from vllm_kvevict.cpu.memory import keep_freed_memory, use_huge_pages
@@ -77,5 +79,9 @@ class CpuWorker(Worker):
         pack_weights(self.model_runner.get_model())
         if self.model_config.dtype == torch.float32:
             fuse_layers(self.model_runner.get_model())
+            fuse_decoders(self.model_runner.get_model())
         self.model_runner._dummy_run(1)  # so that no request waits for numba to compile
+        for layer in self.model_runner.get_model().modules():
+            if isinstance(impl := getattr(layer, "impl", None), CpuAttention):
+                impl.warm_up(cast(torch.Tensor, layer.kv_cache))
         return CompilationTimes(language_model=0.0, encoder=0.0)
