@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from vllm_kvevict import policies
 from vllm_kvevict.cache.formats import EntryFormat
+from vllm_kvevict.cache.numba_paged import NumbaCache
 from vllm_kvevict.cache.paged import PackedCache, PagedCache, open_cache
 from vllm_kvevict.cut import selection
 from vllm_kvevict.cut.compaction import Compactor
@@ -196,6 +197,8 @@ def test_rkv_seeks_a_keys_like_in_tiles_and_only_among_the_newest(monkeypatch):
     cosines.diagonal(0, 1, 2).zero_()
     for row in cosines.flatten(0, 1):
         row[max((j for j in range(35, 40) if row[j] > 0.5), default=0)] = 0
-    for tile_size in (30, 2**20):
-        found = policies.rkv._redundancy(keys, tile_size)
+    for kind, tile_size in ((PagedCache, 30), (PagedCache, 2**20), (NumbaCache, 30)):
+        cache = kind(torch.zeros(SHAPE).unbind())
+        cache.tile_size = tile_size
+        found = policies.rkv._redundancy(keys, cache)
         torch.testing.assert_close(found, cosines.mean(1).softmax(-1))

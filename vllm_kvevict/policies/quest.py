@@ -18,14 +18,10 @@ class Quest(Policy):
         return 1
 
     def score(self, entries: Entries) -> Tensor:
-        keys = entries.keys
         # Number the pages that still hold an entry 0, 1, 2...: `[..., tokens]`.
         page = F.pad(((entries.positions // PAGE_SIZE).diff() != 0).cumsum(-1), (1, 0))
-        num_pages = min(keys.shape[-2], entries.max_position // PAGE_SIZE + 1)
-        blank = keys.new_zeros(*keys.shape[:-2], num_pages, keys.shape[-1])
-        index = page[..., None].expand_as(keys)
-        high = blank.scatter_reduce(-2, index, keys, "amax", include_self=False)
-        low = blank.scatter_reduce(-2, index, keys, "amin", include_self=False)
+        num_pages = min(page.shape[-1], entries.max_position // PAGE_SIZE + 1)
+        high, low = entries.cache.extremes(entries.keys, page, num_pages)
         query = entries.queries[..., -1, :]  # [..., group, head_size]
         bound = query.clamp(min=0) @ high.mT + query.clamp(max=0) @ low.mT
         return bound.mean(-2).gather(-1, page)

@@ -30,6 +30,9 @@ class ReSTKV(Policy):
         age = torch.arange(count - 1, -1, -1, device=values.device)
         decay = (1 - ALPHA) ** age * torch.where(age == count - 1, 1, ALPHA)
         change, centres = torch.zeros_like(lengths), []
+        wanted = max(entries.capacity - count, 1)
+        # The mean place of the best entries varies by no more than the number of the others.
+        may_drift = values.shape[-2] - wanted >= DRIFT_SCALE
         for first, weights in entries.attention():
             output = (weights.flatten(-3, -2) @ values).unflatten(-2, weights.shape[-3:-1])
             projected = output @ metric
@@ -39,7 +42,7 @@ class ReSTKV(Policy):
             # Removing an entry of weight w moves the output by w / (1 - w) times its distance.
             moved.clamp_(min=0).sqrt_().mul_(weights).div_((1 - weights).clamp_(min=1e-6))
             change += decay[first : first + weights.shape[-2]] @ moved
-            best = weights.topk(max(entries.capacity - count, 1), sorted=False).indices
+            best = weights.topk(wanted, sorted=False).indices if may_drift else weights[..., :1]
             centres.append(best.float().mean(-1))
             del output, projected, moved, best
         centre = torch.cat(centres, -1)  # [..., group, queries]

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_kvevict.cache.paged import PagedCache
 from vllm_kvevict.policies.base import Policy
 from vllm_kvevict.policies.entries import Entries
 
@@ -25,7 +26,7 @@ class RKV(Policy):
         return max(window, 1)
 
     def score(self, entries: Entries) -> Tensor:
-        redundancy = _redundancy(entries.keys, entries.cache.tile_size)
+        redundancy = _redundancy(entries.keys, entries.cache)
         return IMPORTANCE * _importance(entries) - (1 - IMPORTANCE) * redundancy
 
 
@@ -41,21 +42,11 @@ def _importance(entries: Entries) -> Tensor:
     return F.pad(F.max_pool1d(padded, entries.pool, stride=1).view_as(total) / count, (0, count))
 
 
-def _redundancy(keys: Tensor, tile_size: int) -> Tensor:
+def _redundancy(keys: Tensor, cache: PagedCache) -> Tensor:
     """A softmax of each key's mean cosine with the others, less those whose latest like it is."""
     keys, length = F.normalize(keys, dim=-1), keys.shape[-2]
     totals = (keys @ keys.sum(-2)[..., None]).squeeze(-1) - torch.linalg.vector_norm(keys, dim=-1)
-    oldest = max(length - SEARCHED, 0)
-    indices = torch.arange(oldest, length, dtype=torch.float32, device=keys.device)
-    step = max(tile_size // keys[..., oldest:, 0].numel(), 1)
-    for first in range(0, length, step):
-        some = keys[..., first : first + step, :]
-        cosines = some @ keys[..., oldest:, :].mT
-        cosines.diagonal(first - oldest, -2, -1).zero_()
-        # As in the authors' code, the first key stands in where none is alike.
-        latest = cosines.gt_(ALIKE).mul_(indices).amax(-1).long()
-        spared = (some * keys.gather(-2, latest[..., None].expand_as(some))).sum(-1)
-        if first == 0:
-            spared[..., 0] *= latest[..., 0] != 0  # its cosine with itself was never counted
-        totals.scatter_add_(-1, latest, -spared)
-    return (totals / length).softmax(-1)
+    # As in the authors' code, the first key stands in where none is alike.
+    latest, cosines = cache.latest_alike(keys, max(length - SEARCHED, 0), ALIKE)
+    cosines[..., 0] *= latest[..., 0] != 0  # its cosine with itself was never counted
+    return (totals.scatter_add_(-1, latest, -cosines) / length).softmax(-1)
