@@ -4,6 +4,7 @@ Nothing is measured on a device: the real code runs on meta tensors, and their s
 That leaves out the workspace of torch's sort and the allocator's fragmentation.
 """
 
+import contextlib
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,12 +14,15 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from triton import JITFunction
 
 from vllm_kvevict import policies
-from vllm_kvevict.cache import triton_paged
+from vllm_kvevict.cache import triton_paged, triton_runs
 from vllm_kvevict.cache.queries import QueryStore
+from vllm_kvevict.cache.runs import Layers
 from vllm_kvevict.cut.compaction import Compactor
 from vllm_kvevict.cut.footprint import Demand, Footprint
+from vllm_kvevict.cut.fused import Fused
 from vllm_kvevict.cut.state import Held, PagedTask
 from vllm_kvevict.planning.planner import Limits, Prompt, plan_request, tokens_per_ring
 from vllm_kvevict.planning.settings import ServerSettings, Settings
@@ -68,6 +72,10 @@ MODELS = {
 }
 
 
+def storages(tree: Any) -> list[torch.UntypedStorage]:
+    return [leaf.untyped_storage() for leaf in tree_leaves(tree) if torch.is_tensor(leaf)]
+
+
 class Meter(TorchDispatchMode):
     """The most bytes that were alive at once, of the tensors made within it."""
 
@@ -75,16 +83,12 @@ class Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
-        given = {id(each) for each in self._storages((args, kwargs))}
-        for storage in self._storages(result):
+        given = {id(each) for each in storages((args, kwargs))}
+        for storage in storages(result):
             if id(storage) not in given:
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())
         return result
-
-    @staticmethod
-    def _storages(tree: Any) -> list[torch.UntypedStorage]:
-        return [leaf.untyped_storage() for leaf in tree_leaves(tree) if torch.is_tensor(leaf)]
 
     def _add(self, size: int) -> None:
         self.live += size
@@ -104,16 +108,33 @@ def compactor(model: Model, pool_tokens: int, device: str = "meta") -> Compactor
             torch.ones(layers),
             torch.zeros(layers, kv_heads, heads // kv_heads, size, size),
         )
-    return Compactor(
-        cache, [0] * layers, lambda *some: store.scaled(*some, scales, kv_heads), metric
-    )
+    made = Compactor(cache, [0] * layers, lambda *a: store.scaled(*a, scales, kv_heads), metric)
+    if device == "meta":
+        read = Layers(cache, store, scales, made.upload([0] * layers), metric.mean(2))
+        made.fused = Fused(triton_runs, read, model.footprint.scratch_bytes(pool_tokens))
+    return made
+
+
+@contextlib.contextmanager
+def no_kernels() -> Iterator[list[str]]:
+    """Triton's kernels are listed, and not launched."""
+    launched: list[str] = []
+    with mock.patch.object(
+        JITFunction, "run", lambda self, *a, **k: launched.append(self.__name__)
+    ):
+        yield launched
+
+
+def held(policy: str, prompt: int, capacity: int) -> Held:
+    asked, limits = Settings(policy=policy, capacity=capacity), Limits(2**30, BLOCK, WINDOW, True)
+    return Held(plan_request(asked, ServerSettings(), limits, Prompt(prompt, 2**20)))
 
 
 def _pages(entries: int) -> list[list[int]]:
     return [list(range(-(-entries // BLOCK)))]
 
 
-def _next_task(held: Held, spill: int) -> PagedTask:
+def next_task(held: Held, spill: int) -> PagedTask:
     plan, cut = held.plan, held.plan.leg(held.cut).cut
     queries = plan.num_queries if plan.history_from is None else min(spill, cut - held.cut)
     targets = None if held.cut else _pages(plan.capacity)
@@ -124,15 +145,10 @@ def _next_task(held: Held, spill: int) -> PagedTask:
 
 def cut_bytes(cutter: Compactor, policy: str, requests: int, prompt: int, capacity: int) -> int:
     """The peak of the prompt's cut and the next, beyond the state that the requests then keep."""
-    limits = Limits(2**30, BLOCK, WINDOW, uneven=True)
-    asked = Settings(policy=policy, capacity=capacity)
-    plan = plan_request(asked, ServerSettings(), limits, Prompt(prompt, 2**20))
-    helds, kernel = [Held(plan) for _ in range(requests)], mock.MagicMock()
-    kernel.__getitem__.return_value = lambda *args, **options: None
-    kernels = dict.fromkeys(("normalizers", "column_sums", "move_rows"), kernel)
-    with mock.patch.multiple(triton_paged, **kernels), Meter() as meter:
+    helds = [held(policy, prompt, capacity) for _ in range(requests)]
+    with no_kernels(), Meter() as meter:
         for _ in range(2):
-            cutter.run([_next_task(held, 512 if requests == 1 else WINDOW) for held in helds])
+            cutter.run([next_task(each, 512 if requests == 1 else WINDOW) for each in helds])
         return meter.peak - meter.live
 
 
@@ -153,14 +169,13 @@ def dearest_cut(model: Model, names: list[str]) -> int:
 
 
 def main() -> None:
-    even = [name for name, policy in policies.registry().items() if not policy.uneven]
     columns = "Stock pool | Rings | Queries | Survivors' notes | Scratch | Dearest cut | Metric"
     print(f"| Model | {columns} | Pool kept |\n|{'---|' * 9}")
     for name, model in MODELS.items():
         ours, tokens = model.footprint, model.pool_tokens
         scratch = ours.scratch_bytes(tokens)
         sizes = (ours.query_bytes(tokens), ours.reserved_bytes(tokens) - scratch, scratch)
-        sizes += (dearest_cut(model, even), model.metric_bytes)
+        sizes += (dearest_cut(model, list(policies.registry())), model.metric_bytes)
         row = [name, f"{model.stock_pool / GIB:.1f}", str(ours.demand.num_rings(tokens))]
         row += [f"{size / GIB:.2f}" for size in sizes]
         print(

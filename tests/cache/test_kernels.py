@@ -10,7 +10,14 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from tests.support import processes
-from vllm_kvevict.cache import selfcheck, triton_paged, triton_uneven
+from vllm_kvevict.cache import (
+    selfcheck,
+    triton_paged,
+    triton_runs,
+    triton_scores,
+    triton_select,
+    triton_uneven,
+)
 from vllm_kvevict.cache.paged import PagedCache
 
 CACHE = triton_paged.TritonCache([torch.empty(2, 8, 16, 256, dtype=torch.bfloat16)])
@@ -20,11 +27,20 @@ KERNELS = {
     triton_paged.column_sums: CACHE.scoring_constants(),
     triton_paged.move_rows: CACHE.moving_constants(),
     triton_uneven.uneven_attention: UNEVEN | {"BLOCK_G": 16, "BLOCK_D": 128, "BLOCK_N": 32},
+    **dict.fromkeys((triton_scores.attend, triton_scores.spread), CACHE.scoring_constants()),
+    triton_select.move: {"UNIT": 256, "WIDTH": 256, "BLOCK": triton_runs.MOVE_BLOCK},
 }
+for name in ("rank", "narrow", "decide", "list_holes"):
+    KERNELS[getattr(triton_select, name)] = {"BLOCK": triton_runs.BLOCK}
+KERNELS[triton_scores.expand] = {"BLOCK": triton_runs.BLOCK}
 TYPES = dict.fromkeys(("rows", "source", "target", "origins", "extents", "tokens"), "*i64")
 TYPES["columns"] = TYPES["seen"] = "*i64"
 TYPES |= {"data": "*bf16", "query": "*bf16", "table": "*i32", "scale": "fp32"}
 TYPES |= dict.fromkeys(("queries", "norms", "out", "largest"), "*fp32")
+OF_RUNS = TYPES | dict.fromkeys(("table", "runs", "holes", "groups"), "*i64")
+OF_RUNS |= dict.fromkeys(("positions", "keys", "counts", "page_index", "recorded"), "*i32")
+OF_RUNS |= dict.fromkeys(("memory", "votes", "scores", "scales", "metric"), "*fp32")
+OF_RUNS |= {"queries": "*bf16", "unwritten": "fp32"}
 SMALLEST_SHARED_MEMORY = 99 << 10  # sm_86 and sm_89
 
 
@@ -37,9 +53,9 @@ def test_they_match_torch_and_a_broken_one_is_not_used():
 @pytest.mark.parametrize("capability", [80, 90, 100])
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.__name__)
 def test_they_compile_for_real_gpus(kernel, capability):
-    constants = KERNELS[kernel]
+    constants, types = KERNELS[kernel], OF_RUNS if "runs" in kernel.arg_names else TYPES
     signature = {
-        n: "constexpr" if n in constants else TYPES.get(n, "i32") for n in kernel.arg_names
+        n: "constexpr" if n in constants else types.get(n, "i32") for n in kernel.arg_names
     }
     source, target = ASTSource(kernel, signature, constants), GPUTarget("cuda", capability, 32)
     options = {"num_stages": 1} if "PRECISION" in constants else {}

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+MISSED = "KV eviction: the forward pass did not record its queries"
+
 
 class QueryStore:
     """Rings of recent queries, which the scheduler lends, and spill rows that last one step."""
@@ -24,12 +26,14 @@ class QueryStore:
         self.destinations = torch.full((max_tokens,), self.trash, device=device)
         """The row for each token of the step."""
         self._layers = self.data.unbind()
-        self._unwritten = torch.finfo(dtype).min
+        self.unwritten = torch.finfo(dtype).min
+        self.recorded = torch.ones(1, dtype=torch.int32, device=device)
+        """A kernel that finds a row unwritten sets this to 0."""
 
     def expect(self, rows: Tensor) -> None:
         """Say where this step's queries go, and mark those rows so that a miss will show."""
         self.destinations[: len(rows)] = rows
-        self.data[:, :, 0, 0].index_fill_(1, rows, self._unwritten)
+        self.data[:, :, 0, 0].index_fill_(1, rows, self.unwritten)
 
     def record(self, layer: int, query: Tensor) -> None:
         """Runs inside the forward pass: fixed shapes and addresses, and no sync."""
@@ -42,11 +46,11 @@ class QueryStore:
         """`[requests, layers, heads, queries, head_size]` for rows `[requests, queries]`."""
         queries = self.data[layers].index_select(1, rows.flatten()).unflatten(1, rows.shape)
         if rows.numel():
-            torch._assert_async(
-                (queries[..., 0, 0] != self._unwritten).all(),
-                "KV eviction: the forward pass did not record its queries",
-            )
+            torch._assert_async((queries[..., 0, 0] != self.unwritten).all(), MISSED)
         return queries.permute(1, 0, 3, 2, 4)
+
+    def assert_recorded(self) -> None:
+        torch._assert_async(self.recorded, MISSED)
 
     def scaled(self, layers: slice, rows: Tensor, scales: Tensor, kv_heads: int) -> Tensor:
         """`Entries.queries`, given each layer's attention scale."""

@@ -23,6 +23,9 @@ def uneven_attention(
         return
     own = layer * HEADS + head
     extent = extents + tl.load(tokens + token) * extents_stride + 2 * own
+    listed = tl.load(tokens + 5 * tokens_stride + token)
+    if listed != 0:
+        extent = tl.load(tokens + 6 * tokens_stride + token).to(tl.pointer_type(tl.int64)) + 2 * own
     start, count = tl.load(extent), tl.load(extent + 1)
     table += tl.load(tokens + tokens_stride + token) * table_stride
     capacity = tl.load(tokens + 2 * tokens_stride + token)
@@ -39,15 +42,17 @@ def uneven_attention(
     sums = tl.zeros([BLOCK_G, BLOCK_D], tl.float32)
     for first in range(0, prefix + count + added, BLOCK_N):
         i = first + tl.arange(0, BLOCK_N) - prefix
-        real, in_extent = i < count + added, (i >= 0) & (i < count)
+        real, noted = i < count + added, (i < count) & (listed != 0)
+        in_extent = (i >= 0) & (i < count) & (listed == 0)
         host = tl.where(in_extent, (start + i) // pooled, own)
         slot = tl.where(i < 0, prefix + i, capacity + i - count)
         slot = tl.where(in_extent, prefix + (start + i) % pooled, slot)
         column = slot // PAGE
         if columns is not None:
             column += tl.load(columns + host // HEADS, real, 0)
-        page = tl.load(table + column, real, 0).to(tl.int64)
+        page = tl.load(table + column, real & ~noted, 0).to(tl.int64)
         row = tl.load(origins + host, real, 0) + page * page_stride + slot % PAGE * slot_stride
+        row = tl.where(noted, tl.load(listed.to(tl.pointer_type(tl.int64)) + start + i, noted), row)
         entry, inside = data + row[:, None] * UNIT + d, real[:, None] & (d < SIZE)
         logits = tl.dot(q, tl.trans(tl.load(entry, inside, 0)), input_precision="ieee") * scale
         logits = tl.where(real[None, :], logits, float("-inf"))

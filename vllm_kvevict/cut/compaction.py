@@ -2,21 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_kvevict import policies
+from vllm_kvevict.cache.columns import GIVEN
 from vllm_kvevict.cache.paged import PagedCache
-from vllm_kvevict.cut import placement
+from vllm_kvevict.cache.queries import MISSED
+from vllm_kvevict.cut import placement, table
+from vllm_kvevict.cut.fused import Fused, Observer
 from vllm_kvevict.cut.selection import Selection, select
 from vllm_kvevict.cut.state import PagedTask, Pages
 from vllm_kvevict.policies import Entries
-
-Observer = Callable[[PagedTask, Selection], None]
-"""Sees each request's cut. The task's `held` is still as it was before."""
 
 
 @dataclass
@@ -29,6 +29,8 @@ class Compactor:
     output_metric: Tensor
     sum_over_ranks: Callable[[Tensor], Tensor] = lambda tensor: tensor
     observers: list[Observer] = field(default_factory=list)
+    fused: Fused | None = None
+    """Selects and moves in torch's place, and scores for the policies that it knows."""
 
     def __post_init__(self) -> None:
         self._groups = self.upload(self.layer_groups)
@@ -45,18 +47,54 @@ class Compactor:
 
     def run(self, jobs: Sequence[PagedTask]) -> None:
         """Do the tasks, updating the cache and each `task.held`."""
-        alike = defaultdict(list)
+        alike, whole = defaultdict[object, list[PagedTask]](list), list[PagedTask]()
         for task in jobs:
-            alike[task.shape()].append(task)
+            known = self.fused and table.scorer(task) != GIVEN
+            (whole if known else alike[task.shape()]).append(task)
+        if self.fused:
+            for some in self.fused.passes(whole):
+                self.fused.run(some, self.observers)
         for group in alike.values():
             size = max(self.cache.tile_size // self._floats_to_score(group[0]), 1)
             for first in range(0, len(group), size):
                 _Batch(self, group[first : first + size]).run()
+        for task in jobs:
+            task.held.cut = task.cut or task.held.cut
+            task.held.remembered = task.end if task.carries else 0
 
     def _floats_to_score(self, task: PagedTask) -> int:
         """The size of one layer's keys, or of its queries if those are more."""
         queries = task.query_rows and len(task.query_rows) * self.output_metric.shape[2]
         return max(task.longest_head, queries or 0) * self.cache.kv_heads * self.cache.head_size
+
+
+class Accumulator:
+    """Shows a policy more queries than any ring holds, a layer at a time, as they are computed."""
+
+    def __init__(self, owner: Compactor, task: PagedTask, count: int) -> None:
+        """The task's rows hold the first of the `count` queries, and the step has the others."""
+        self.batch, self.memory = _Batch(owner, [task]), list[Tensor]()
+        self.from_step = count - len(task.query_rows)
+
+    def __call__(self, layer: int, queries: Tensor, scale: float) -> None:
+        """`queries` are `[tokens, heads, head_size]`, and their keys are in the cache."""
+        whole, cache = self.batch._entries(slice(layer, layer + 1), 0), self.batch.cache
+        accumulate, memory = policies.get(self.batch.task.held.plan.policy).accumulate, whole.memory
+        earlier, end = whole.queries, whole.rows.shape[-1] - self.from_step
+        assert memory is not None
+        for some in queries[-self.from_step :].split(max(cache.tile_size // queries[0].numel(), 1)):
+            new = (some.float() * scale).transpose(0, 1).unflatten(0, (cache.kv_heads, -1))
+            end, asking = end + len(some), torch.cat([earlier, new[None, None]], -2)
+            parts = {"positions": whole.positions, "rows": whole.rows, "memory": memory}
+            so_far = {name: part[..., :end] for name, part in parts.items()}
+            memory[..., :end] = accumulate(replace(whole, queries=asking, **so_far))  # type: ignore[arg-type]
+            earlier = earlier[..., :0, :]
+        self.memory.append(memory)
+
+    def finish(self) -> None:
+        if len(self.memory) != len(self.batch.owner.layer_groups):
+            raise RuntimeError(MISSED)
+        self.batch.task.held.memory = torch.cat(self.memory, 1)[0]
 
 
 def _stack(tensors: Sequence[Tensor | None]) -> Tensor | None:
@@ -73,9 +111,8 @@ def _unstack(batch: Tensor) -> list[Tensor]:
 def _figures(task: PagedTask) -> tuple[int, ...]:
     """What may differ between the tasks of a batch. The last three are for `Entries`."""
     held, plan = task.held, task.held.plan
-    recent = max(plan.window, plan.protection.suffix)
     context = (plan.protection.prefix, plan.prompt_tokens, held.remembered)
-    return (held.seed, held.cut, task.cut, recent, *context)
+    return (held.seed, held.cut, task.cut, task.recent, *context)
 
 
 class _Batch:
@@ -103,19 +140,34 @@ class _Batch:
         every_layer = slice(0, len(self.owner.layer_groups))
         if self.task.held.plan.history_from is not None and self.new_queries:
             self._accumulate(every_layer)
-        if self.task.cut:
+        if self.task.cut and self.owner.fused and not self.task.uneven:
+            self.owner.fused.run(self.tasks, self.owner.observers, self._given(every_layer))
+        elif self.task.cut:
             kept = self._cut_in_tiles(every_layer)
             for observe in self.owner.observers:
                 for i, task in enumerate(self.tasks):
                     observe(task, Selection.of_request(self.selections, i))
             self._note(kept)
+            if self.task.uneven:
+                self.task.held.pack()
         elif self.task.carries:  # a look
             self._note({"memory": torch.cat([m for _, m in self._scores(every_layer)], 1)})
-        for task in self.tasks:
-            task.held.cut = task.cut or task.held.cut
-            task.held.remembered = task.end if task.carries else 0
-            if task.uneven:
-                task.held.pack()
+
+    def _given(self, layers: slice) -> tuple[Tensor, Tensor]:
+        """Flat scores and memory. Where nothing is remembered, the scores stand in."""
+        size = (len(self.tasks), layers.stop, self.cache.kv_heads, self.task.num_entries)
+        scores = memory = self.tables.new_empty(size, dtype=torch.float32)
+        if self.task.carries:
+            memory = torch.empty_like(scores)
+        elif self.memory is not None and self.task.held.plan.history_from is not None:
+            memory = F.pad(self.memory, (0, size[-1] - self.memory.shape[-1]))
+        elif self.task.held.plan.history_from is not None:
+            memory = torch.zeros_like(scores)
+        for tile, parts in zip(self._tiles(layers, self.scored), self._scores(layers), strict=True):
+            scores[:, tile] = parts[0]
+            if self.task.carries:
+                memory[:, tile] = parts[1]
+        return scores.flatten(), memory.float().flatten()
 
     def _note(self, notes: dict[str, Tensor]) -> None:
         for name, batch in notes.items():

@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from vllm_kvevict.cache import runs
+
 BYTES_PER_ENTRY = 96
 """Scratch for an entry's positions, rows, scores and sort indices, with their copies."""
 STATE_BYTES_PER_ENTRY = 16
@@ -80,7 +82,8 @@ class Footprint:
         ranking = BYTES_PER_ENTRY * (longest * self.layers if self.uneven else tile // 4)
         # The new state is made beside the old. A batch's old state is also copied.
         state = STATE_BYTES_PER_ENTRY * self.layers * max(longest, 2 * batched)
-        return max(scoring, ranking) + state
+        fused = (runs.BYTES_PER_ENTRY * longest + runs.BYTES_PER_RUN * self.kv_heads) * self.layers
+        return max(max(scoring, ranking) + state, fused)
 
     def reserved_bytes(self, pool_tokens: int) -> int:
         """Kept free for cuts: their scratch, and their notes on a pool full of survivors."""

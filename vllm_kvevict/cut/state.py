@@ -18,7 +18,7 @@ Pages = Sequence[Sequence[int]]
 
 
 class _Note:
-    """A field of `Held` that `Held.pack` stores flat. It is padded again when it is read."""
+    """A field of `Held` that is stored flat under uneven counts, and padded when it is read."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -52,20 +52,36 @@ class Held:
     """`Entries.remembered`"""
 
     def __post_init__(self) -> None:
-        self.width = 0
-        """Once packed, the longest head's count."""
-        self._counts: Tensor | None = None
+        self.extents: Tensor | None = None
+        """`[layers, kv_heads, (start, count)]` in the notes, once they are flat."""
+        self.packed = False
+        """Whether the survivors lie as `cache.uneven` describes, and not just where `rows` says."""
+        self.by_layer: Sequence[int] | None = None
+        """The counts, if they are uneven and the host knows them."""
+
+    def stored(self, name: str) -> Tensor | None:
+        """A note as it is, flat or not."""
+        note: Tensor | None = vars(self)[name]
+        return note
+
+    @property
+    def width(self) -> int:
+        """The longest head's count if the notes are flat, else 0. It makes the host wait."""
+        return 0 if self.extents is None else int(self.counts().max())
 
     def counts(self) -> Tensor:
         """`[layers, kv_heads]`"""
         positions = vars(self)["positions"]
-        return (positions >= 0).sum(-1) if self._counts is None else self._counts
+        return (positions >= 0).sum(-1) if self.extents is None else self.extents[..., 1]
 
     def pack(self) -> None:
         """Drop the padding after an uneven cut, so that notes take what an even request's do."""
         notes = vars(self)
         real = notes["positions"] >= 0
-        self._counts, self.width = real.sum(-1), real.shape[-1]
+        counts, self.packed = real.sum(-1), True
+        self.extents = torch.stack(
+            [counts.flatten().cumsum(0).view_as(counts) - counts, counts], -1
+        )
         places = real.flatten().nonzero()[:, 0]
         for name in ("positions", "rows", "memory"):
             if notes[name] is not None:
@@ -105,6 +121,11 @@ class PagedTask:
     def capacity(self) -> int:
         """The entries that the cut leaves, or the plan's capacity if there is none."""
         return self.held.plan.kept(self.cut) if self.cut else self.held.plan.capacity
+
+    @property
+    def recent(self) -> int:
+        """How many of the newest entries stay whatever they score."""
+        return max(self.held.plan.window, self.held.plan.protection.suffix)
 
     @property
     def policy(self) -> Policy:

@@ -5,20 +5,19 @@ import math
 import torch
 from torch import Tensor
 
+from vllm_kvevict.cache.columns import (
+    BEHIND,
+    DECAY,
+    FIRST_LOOK,
+    HALF_LIFE,
+    HOLD,
+    REACH,
+    SPILL,
+    STEADY,
+)
 from vllm_kvevict.policies.adakv import share_out
 from vllm_kvevict.policies.base import Policy
 from vllm_kvevict.policies.entries import Entries
-
-REACH, BEHIND = 48, 2
-"""How many positions a vote spills forwards, and backwards."""
-SPILL, DECAY = 0.6, 0.98
-"""The share of a vote that spills, and what is left of that after each position forwards."""
-STEADY = 8
-"""The weight of mean attention beside the vote. Prose needs what every query reads a little."""
-FIRST = 2
-"""The first scores, which saw the question, are carried at this multiple."""
-HOLD, HALF_LIFE = 128, 64
-"""In output tokens: how long a carried score stays whole, and how soon it then halves."""
 
 
 class ReadAheadEven(Policy):
@@ -52,7 +51,7 @@ class ReadAheadEven(Policy):
 
     def carry(self, entries: Entries, scores: Tensor) -> Tensor:
         assert entries.prompt_tokens is not None and entries.remembered is not None
-        scores = torch.where(entries.remembered == 0, FIRST * scores, scores)
+        scores = torch.where(entries.remembered == 0, FIRST_LOOK * scores, scores)
         return scores.masked_fill_(entries.positions >= entries.prompt_tokens, 0)
 
 

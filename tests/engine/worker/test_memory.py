@@ -40,7 +40,7 @@ def test_an_idle_cpu_server_holds_under_a_twentieth_of_its_pool():
     assert ours.query_bytes(pool // ours.token_bytes) < 0.045 * pool
 
 
-@pytest.mark.parametrize("policy", [n for n, p in policies.registry().items() if not p.uneven])
+@pytest.mark.parametrize("policy", policies.registry())
 def test_the_reserve_covers_the_dearest_cuts_and_little_more(policy):
     """Llama-8B's layers, but four of them. `benchmarks.memory` counts whole models."""
     model = Model(8e9, 4, 32, 8, 131072)
@@ -50,7 +50,7 @@ def test_the_reserve_covers_the_dearest_cuts_and_little_more(policy):
 
 
 @pytest.mark.parametrize("policy", ["adakv", "pyramidkv"])
-def test_the_reserve_covers_an_uneven_cut(policy, monkeypatch):
+def test_the_reserve_covers_an_uneven_cut_in_torch(policy, monkeypatch):
     """On real tensors, as it reads its counts. So many layers that ranking them all is dearest."""
     model, tokens = Model(0, 96, 2, 2, 4096, head_size=16), 4096
     ours = Footprint(96, 2, 2, 16, 2, 64, tokens, True, model.footprint.demand)

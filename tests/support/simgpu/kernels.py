@@ -2,8 +2,9 @@
 
 import torch
 
+from tests.support import fused
 from tests.support.simgpu import interpreter
-from vllm_kvevict.cache import numba_paged, selfcheck, triton_paged
+from vllm_kvevict.cache import numba_paged, selfcheck, triton_paged, triton_runs
 from vllm_kvevict.cache.paged import PagedCache
 
 
@@ -47,6 +48,10 @@ def main():
         setattr(triton_paged.TritonCache, broken, lambda self, a, b, *_, **__: torch.zeros(b.shape))
         assert selfcheck.accelerated(cache, layers, 2, True) is cache
         setattr(triton_paged.TritonCache, broken, original)
+    triton_runs.BLOCK = triton_runs.MOVE_BLOCK = 64  # so that runs take several
+    fused.compare(triton_paged.TritonCache, triton_runs, 1, ["readahead", "pyramidkv", "h2o"], 4)
+    with fused.wild_scores():
+        fused.compare(triton_paged.TritonCache, triton_runs, 0, ["adakv", "streaming"], 2, True)
     print("kernels matched")
 
 

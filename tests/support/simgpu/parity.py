@@ -107,7 +107,7 @@ def run(folder, architecture="qwen2", names=None, compiled=False, graphs=None, *
         assert engines.blocks_in_use(llm) == 0
 
         assert type(evictor.runner).__name__ == "GPUModelRunner"
-        assert type(evictor.cache).__name__ == "TritonCache"
+        assert type(evictor.cache).__name__ == "TritonCache" and evictor.cutter.compactor.fused
         backends = {layer.attn_backend.get_name() for layer in evictor.layers.values()}
         assert backends == {options.get("attention_backend", "FLASH_ATTN")}
         assert len(evictor.group_ids) == (2 if "two-groups" in architecture else 1)

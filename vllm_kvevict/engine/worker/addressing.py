@@ -24,9 +24,12 @@ class Addressing:
         self.evicted = np.zeros(seats, np.int64)
         self.uneven_capacity = np.zeros(seats, np.int64)
         """0 while a request's heads hold equal counts."""
-        self._prefixes = np.zeros(seats, np.int64)
+        self._layouts = np.zeros((3, seats), np.int64)
+        """The last rows of `UnevenAttention.tokens`."""
         self.attending = False
         """Whether this step has tokens for the uneven kernel."""
+        self.all_uneven = False
+        """Whether it has no others."""
         self.tables: dict[object, Tensor] = {}
         """The step's page table for each attention builder."""
         self._joined: Tensor | None = None
@@ -38,20 +41,23 @@ class Addressing:
         self.uneven_capacity[seat] = 0
         if uneven and self.uneven and held:
             self.uneven_capacity[seat] = held.plan.capacity
-            self._prefixes[seat] = prefix = held.plan.protection.prefix
-            self.uneven.assign_counts(seat, held.counts() - prefix)
+            if held.extents is None or held.packed:
+                self._layouts[:, seat] = (prefix := held.plan.protection.prefix), 0, 0
+                self.uneven.assign_counts(seat, held.counts() - prefix)
+            elif (rows := held.stored("rows")) is not None:
+                self._layouts[:, seat] = 0, rows.data_ptr(), held.extents.data_ptr()
 
     def redirect(self, batch: Batch, groups: Sequence[tuple[Tensor, Tensor]], size: int) -> None:
         """Rewrite each group's slot mapping, in place, from its table of blocks of `size`."""
         members, unread = batch.members, self.evicted[batch.seats]
         slots = batch.positions - unread[members]
         capacities = self.uneven_capacity[batch.seats]
-        self.attending = bool(capacities.any())
+        self.attending, self.all_uneven = bool(capacities.any()), bool(capacities.all())
         if self.uneven and self.attending:
             capacity = capacities[members]
             added = np.where(capacity, slots + 1 - capacity, 0)
             seats = batch.seats[members]
-            tokens = np.stack([seats, members, capacity, added, self._prefixes[seats]])
+            tokens = np.stack([seats, members, capacity, added, *self._layouts[:, seats]])
             self.uneven.tokens[:, : len(members)] = upload(tokens, self.device)
             unread = np.where(capacities, batch.starts, unread)  # leave the backend no work
         if unread.any():
@@ -66,7 +72,7 @@ class Addressing:
         """Dummy runs, as for an idle data-parallel rank, must find nothing left over."""
         if self.uneven and self.attending:
             self.uneven.tokens.zero_()
-        self.attending = False
+        self.attending = self.all_uneven = False
         self.lengths.restore()
 
     def join_tables(self, builders: Sequence[object]) -> None:

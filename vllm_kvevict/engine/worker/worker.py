@@ -93,6 +93,8 @@ class EvictingWorker(WorkerBase):
         if not on_cpu():
             tokens = tokens_in(self.model_runner.kv_cache_config)
             evictor.cache.tile_size = evictor.footprint.tile_size(tokens)
+            if fused := evictor.cutter.compactor.fused:
+                fused.scratch_bytes = evictor.footprint.scratch_bytes(tokens)
         store, (queries, reserved) = evictor.recorder.queries, self.kvevict_bytes()
         logger.info(
             "KV eviction is on for %d layers. Beside the cache it holds %.0f MiB of queries "

@@ -1,0 +1,54 @@
+"""The table that describes a step's cuts to the kernels. Plain numbers, which both compilers read.
+
+It begins with a row of `WIDTH` integers for each task. The lists that those point to follow.
+"""
+
+import math
+
+FIRST = 0
+"""Where the task's entries begin in the flat arrays of `Runs`."""
+KEPT, LAST_CUT, END = 1, 2, 3
+"""It holds a mean of `KEPT` entries from its last cut, and every position from there to `END`."""
+CUT, CAPACITY, SHARING = 4, 5, 6
+"""0 for a look; the mean that the cut leaves; how many successive runs compete for one budget."""
+RECENT, PREFIX, PROMPT, REMEMBERED, POOL = 7, 8, 9, 10, 11
+SCORER, CARRIES, MEMORY_WIDTH = 12, 13, 14
+
+# Lists: where each begins in the table, and then its length.
+QUERIES, NUM_QUERIES = 15, 16
+PAGES, NUM_PAGES = 17, 18
+"""That many for each cache group."""
+TARGETS, NUM_TARGETS = 19, 20
+BOUNDS, NUM_BOUNDS = 21, 22
+"""Of the protected spans, in order."""
+QUOTAS = 23
+"""For each layer, how many of its best entries a head keeps whatever the others score."""
+
+# Addresses of what `Held` notes, or 0 where there is none. A new note may be the old one.
+OLD_POSITIONS, OLD_ROWS, OLD_MEMORY, OLD_EXTENTS = 24, 25, 26, 27
+NEW_POSITIONS, NEW_ROWS, NEW_MEMORY, NEW_EXTENTS = 28, 29, 30, 31
+WIDTH = 32
+
+GIVEN, SNAPKV, READAHEAD = 0, 1, 2
+"""The values of `SCORER`."""
+
+# What the kernels note of each run.
+START, LENGTH, OLD, ABOVE, TIES, SURVIVORS, HOLES, MOVERS = range(8)
+RUN_WIDTH = 8
+
+# Scores become integers of the same order. Those that stay, and those that are none, get these.
+TOP, BOTTOM = 2**31 - 1, -(2**31)
+FLOAT_MAX = 3.4028234663852886e38
+
+# `readahead`. docs/policies.md defines it.
+REACH, BEHIND = 48, 2
+"""How many positions a vote spills forwards, and backwards."""
+SPILL, DECAY = 0.6, 0.98
+"""The share of a vote that spills, and what is left of that after each position forwards."""
+LOG2_DECAY = math.log2(DECAY)
+STEADY = 8
+"""The weight of mean attention beside the vote. Prose needs what every query reads a little."""
+FIRST_LOOK = 2
+"""The first scores, which saw the question, are carried at this multiple."""
+HOLD, HALF_LIFE = 128, 64
+"""In output tokens: how long a carried score stays whole, and how soon it then halves."""
