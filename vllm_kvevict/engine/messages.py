@@ -62,6 +62,8 @@ class Task:
     """Replaces the one that the request started with, once pressure has decided its delay."""
     explains: bool = False
     """The scheduler will ask which of the prompt's tokens survived this cut."""
+    live: bool = False
+    """In place of `spill`: the step's queries are accumulated within the forward pass."""
 
 
 @dataclass

@@ -14,6 +14,7 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 from vllm import EngineArgs, SamplingParams
+from vllm.config import CUDAGraphMode
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager, SlidingWindowManager
@@ -170,7 +171,7 @@ class Machine(RuleBasedStateMachine):
         for name, ring in step.rings.items():
             self.running[name].ring, self.running[name].paused = ring, False
         self.seen["waited for a ring"] += bool(self.scheduler.rings.refused)
-        sampled = []
+        sampled, live = [], {task.request_id for task in step.tasks if task.live}
         for name, count in output.num_scheduled_tokens.items():
             request, state = self.requests[int(name)], self.running[name]
             for position in range(state.start, state.start + count):
@@ -181,7 +182,7 @@ class Machine(RuleBasedStateMachine):
                 exact = true and not state.cuts
                 state.held.append(self.label(request, position) if exact else (name, position))
                 self.slots[self.slot(state.table, len(state.held) - 1)] = state.held[-1]
-                if not state.paused:
+                if not state.paused and name not in live:
                     self.queries[state.ring, position % RING] = (name, position)
             sampled.append([SAMPLED] * (state.start + count >= len(state.text)))
         for name in output.num_scheduled_tokens:
@@ -189,9 +190,8 @@ class Machine(RuleBasedStateMachine):
             assert [
                 self.slots[self.slot(state.table, i)] for i in range(len(state.held))
             ] == state.held
-        assert all(
-            (t.spill or 0) + t.end - max(t.start, t.first_query) <= SPILL_ROWS for t in step.tasks
-        )
+        spills = (t for t in step.tasks if t.spill is not None)
+        assert all(t.spill + t.end - max(t.start, t.first_query) <= SPILL_ROWS for t in spills)
         for task in step.tasks:
             self.read_queries(task)
             if task.cut:
@@ -217,7 +217,8 @@ class Machine(RuleBasedStateMachine):
         request.plan, request.dormant = plan, False
 
     def read_queries(self, task):
-        state, wanted = self.running[task.request_id], range(task.first_query, task.end)
+        state = self.running[task.request_id]
+        wanted = range(task.first_query, task.start if task.live else task.end)
         if wanted and task.spill is None:
             assert state.ring in range(self.scheduler.rings.num_rings)
             found = [self.queries[state.ring, position % RING] for position in wanted]
@@ -320,6 +321,8 @@ def test_with_rings_scarce_none_is_leaked_or_shared_and_nobody_waits_for_ever(
     tiny, asynchronous, rings, order
 ):
     config = configure(tiny(), rings, async_scheduling=asynchronous, scheduling_policy=order)
+    if rings == 2:  # so that queries spill
+        config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL
     seen = collections.Counter()
     run_state_machine_as_test(
         lambda: Machine(copy.copy(config), "plain", seen, blocks=25),

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support import engines
+from tests.support import engines, reference
 from tests.support.models import tokens
 
 
@@ -60,8 +60,8 @@ class NoSync(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("policy", ["snapkv", "h2o", "quest", "restkv", "random"])
-def test_an_even_cut_never_waits_for_the_device(llm, monkeypatch, policy):
+@pytest.mark.parametrize("policy", ["snapkv", "readahead", "pyramidkv", "h2o", "restkv"])
+def test_a_cut_never_waits_for_the_device(llm, monkeypatch, policy):
     evictor = engines.evictor(llm)
     run, calls = evictor.cutter.compactor.run, []
 
@@ -69,8 +69,13 @@ def test_an_even_cut_never_waits_for_the_device(llm, monkeypatch, policy):
         with NoSync():
             calls.append(run(jobs))
 
-    # Only on a CPU does `move` look for the entries that stay.
-    monkeypatch.setattr(evictor.cache, "move", lambda *args, **options: None)
     monkeypatch.setattr(evictor.cutter.compactor, "run", watched)
     engines.generate(llm, [(tokens(90), {"kv_policy": policy, "kv_capacity": 48})])
-    assert len(calls) >= 3
+    assert len(calls) >= 2
+
+
+def test_h2o_reads_a_prompt_at_the_full_token_budget(llm, tiny):
+    cases = [(tokens(1040), {"kv_policy": "h2o", "kv_capacity": 64})]
+    steps = list(engines.steps(llm, cases, max_tokens=2))
+    assert len(steps) <= 4  # 1,024 tokens, the rest, one more, and the wait for its result
+    reference.check(tiny(), cases, steps[-1])

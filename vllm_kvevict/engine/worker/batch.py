@@ -36,6 +36,10 @@ class Batch:
         offsets = self.starts + self.counts - self.bounds
         return np.arange(len(self.members)) + offsets[self.members]
 
+    def tokens_of(self, request_id: str) -> slice:
+        index = self.request_ids.index(request_id)
+        return slice(self.bounds[index] - self.counts[index], self.bounds[index])
+
 
 def upload(values: np.ndarray, device: torch.device) -> Tensor:
     """Without waiting for the device."""

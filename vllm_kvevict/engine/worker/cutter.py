@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from vllm_kvevict.cut.compaction import Compactor
+from vllm_kvevict.cut.compaction import Accumulator, Compactor
 from vllm_kvevict.cut.state import Held, PagedTask
 from vllm_kvevict.engine.messages import Task
 from vllm_kvevict.engine.worker.stopwatch import Stopwatch
@@ -24,19 +24,7 @@ class Cutter:
         for task in tasks:
             if task.plan:
                 self.held[task.request_id].plan = task.plan
-        paged = [
-            PagedTask(
-                self.held[task.request_id],
-                task.end,
-                self._pages(task.blocks),
-                rows(task),
-                task.cut,
-                task.targets and self._pages(task.targets),
-                task.request_id,
-                task.new_queries,
-            )
-            for task in tasks
-        ]
+        paged = [self._paged(task, [] if task.live else rows(task)) for task in tasks]
         with self.stopwatch.lap():
             self.compactor.run(paged)
         for task in (task for task in tasks if task.explains):
@@ -45,6 +33,14 @@ class Cutter:
             )
         return paged
 
+    def accumulator(self, task: Task, rows: Callable[[Task], list[int]]) -> Accumulator:
+        return Accumulator(self.compactor, self._paged(task, rows(task)), task.new_queries or 0)
+
+    def _paged(self, task: Task, rows: list[int]) -> PagedTask:
+        pages, targets = self._pages(task.blocks), task.targets and self._pages(task.targets)
+        held, new = self.held[task.request_id], 0 if task.live else task.new_queries
+        return PagedTask(held, task.end, pages, rows, task.cut, targets, task.request_id, new)
+
     def _pages(self, blocks: list[list[int]]) -> list[list[int]]:
         """A backend may split each of the scheduler's blocks into several pages."""
         split = self.block_size // self.compactor.cache.page_size
@@ -52,8 +48,8 @@ class Cutter:
 
 
 def _holders(held: Held) -> tuple[Tensor, int]:
-    positions, length = held.positions, held.plan.prompt_tokens
+    positions, length = held.stored("positions"), held.plan.prompt_tokens
     assert positions is not None
     bins = (positions.flatten().long() + 1).clamp_(max=length + 1)  # padding first, output last
     counts = bins.new_zeros(length + 2).scatter_add_(0, bins, torch.ones_like(bins))
-    return counts[1:-1], positions.shape[:2].numel()
+    return counts[1:-1], (positions if held.extents is None else held.extents).shape[:2].numel()

@@ -13,7 +13,8 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm_kvevict import _compat
 from vllm_kvevict.cache.queries import QueryStore
 from vllm_kvevict.cache.uneven import CpuUnevenAttention, UnevenAttention
-from vllm_kvevict.cut.compaction import Compactor
+from vllm_kvevict.cut.compaction import Accumulator, Compactor
+from vllm_kvevict.cut.selfcheck import fuse
 from vllm_kvevict.cut.state import Held
 from vllm_kvevict.engine.config import evicting_groups, on_cpu, refuse, server_settings, tokens_in
 from vllm_kvevict.engine.messages import Step, step_of
@@ -61,6 +62,11 @@ class Evictor:
             self.uneven = kind(heads, self._max_tokens, device)
         self.addressing = Addressing(self._seats, self._max_tokens, self.uneven, device)
         self.observers: list[AttentionObserver] = []
+        self.live: list[tuple[slice, Accumulator]] = []
+        """The step's tokens whose queries are accumulated at once, layer by layer."""
+        self._forwards: list[tuple[object, object, object]] = []
+        """Each layer's attention, with its own forward and ours."""
+        self._hooked = True
         self.step, self.added = Step(), list[str]()
         self.num_tokens, self.prepared = 0, False
 
@@ -74,6 +80,9 @@ class Evictor:
         self.group_ids = evicting_groups(pool)
         groups = [g for i in self.group_ids for g in self.runner.attn_groups[i] if g.layer_names]
         by_layer = [next(g for g in groups if name in g.layer_names) for name in self.layers]
+        # Python does not run when a graph replays, so a captured pass cannot skip anything.
+        uncompiled = compilation.mode == CompilationMode.NONE
+        self.captured = not uncompiled or compilation.cudagraph_mode != CUDAGraphMode.NONE
         self.cache = inspect_layers.cache_of(self.layers)
         self.recorder = Recorder(self._query_store(tokens_in(pool)), self._seats)
         compactor = Compactor(
@@ -83,15 +92,18 @@ class Evictor:
             self.output_metric,
             tensor_model_parallel_all_reduce,
         )
+        compactor.fused = fuse(compactor, self.recorder.queries, self.scales)
         self.cutter = Cutter(compactor, pool.kv_cache_groups[self.group_ids[0]].block_size)
-        # Python does not run when a graph replays, so a captured pass cannot skip anything.
-        uncompiled = compilation.mode == CompilationMode.NONE
-        self.captured = not uncompiled or compilation.cudagraph_mode != CUDAGraphMode.NONE
         for group in groups:
             self._hook_builder(group)
         self.addressing.join_tables(by_layer)
         for index, (layer, group) in enumerate(zip(self.layers.values(), by_layer, strict=True)):
+            plain = layer.impl.forward
             wrap_one(layer.impl, "AttentionImpl.forward", self._forward_for(index, group))
+            self._forwards.append((layer.impl, plain, layer.impl.forward))
+            if hasattr(layer.impl, "query_sink") and layer.dtype == torch.float32:
+                store = self.recorder.queries
+                layer.impl.query_sink = store.data[index].numpy(), store.destinations.numpy()
         wrap_one(self.runner, "GPUModelRunner.prepare_attn", self._prepare)
         if not on_cpu():  # where weights are repacked
             wrap_one(self.runner, "GPUModelRunner.on_target_weights_replaced", self._follow_weights)
@@ -147,6 +159,7 @@ class Evictor:
 
     def _forward_for(self, index: int, group: "AttentionGroup") -> Callable[..., Tensor]:
         recorder, addressing, scale = self.recorder, self.addressing, self.rules[index].scale
+        impl = list(self.layers.values())[index].impl
 
         def forward(
             attend: Callable[..., Tensor],
@@ -159,14 +172,18 @@ class Evictor:
             output: Tensor,
             **kwargs: object,
         ) -> Tensor:
-            if recorder.recording or self.captured:
+            if self.captured or (recorder.recording and not getattr(impl, "stores_queries", False)):
                 recorder.queries.record(index, query)
-            result = attend(layer, query, key, value, kv_cache, attn_metadata, output, **kwargs)
+            result = output
+            if self.captured or not addressing.all_uneven:
+                result = attend(layer, query, key, value, kv_cache, attn_metadata, output, **kwargs)
             if attn_metadata is None:  # a dummy run
                 return result
             if self.uneven and (addressing.attending or self.captured):
                 table = addressing.uneven_table(group)
                 self.uneven.attend(self.cache, index, table, query, scale, output)
+            for tokens, accumulate in self.live:
+                accumulate(index, query[tokens], scale)
             for observe in self.observers:
                 observe(index, query, key, value, output)
             return result
@@ -178,6 +195,8 @@ class Evictor:
         notify()
         model, device = self.runner.get_model(), self.runner.device
         self.output_metric.copy_(inspect_layers.output_metric(model, self.layers, device))
+        if fused := self.cutter.compactor.fused:
+            fused.follow(self.output_metric)
 
     def begin(self, output: "SchedulerOutput") -> None:
         """Before the runner sees the step."""
@@ -208,14 +227,38 @@ class Evictor:
                 input_batch.num_scheduled_tokens,
             )
             self.recorder.expect(batch, self.step.tasks)
+            self.live = [
+                (
+                    batch.tokens_of(task.request_id),
+                    self.cutter.accumulator(task, self.recorder.rows),
+                )
+                for task in self.step.tasks
+                if task.live
+            ]
             groups = [(tables[i], slot_mappings[i]) for i in self.group_ids]
             self.addressing.redirect(batch, groups, self.cutter.block_size)
+        self._hook_if_needed()
         return tables, slot_mappings
+
+    def _hook_if_needed(self) -> None:
+        """Most steps need nothing of us around attention. They are spared two calls a layer."""
+        copying = self.recorder.recording and not self._stores_queries()
+        others = self.captured or self.addressing.attending or self.live or self.observers
+        if (needed := bool(copying or others)) != self._hooked:
+            self._hooked = needed
+            for impl, plain, ours in self._forwards:
+                vars(impl)["forward"] = ours if needed else plain
+
+    def _stores_queries(self) -> bool:
+        """Whether each layer's cache write records them."""
+        return all(getattr(impl, "stores_queries", False) for impl, *_ in self._forwards)
 
     def finish(self) -> None:
         """Outside any graph, and after sampling: the tokens leave the device ahead of the cut."""
         if self.addressing.lengths.bypassed or (self.step.tasks and not self.prepared):
             raise RuntimeError("KV eviction: the runner bypassed prepare_attn or a builder")
+        for _, accumulator in self.live:
+            accumulator.finish()
         if tasks := self.step.tasks:
             for task, done in zip(tasks, self.cutter.run(tasks, self.recorder.rows), strict=True):
                 seat = self.runner.req_states.req_id_to_index[task.request_id]
@@ -228,7 +271,7 @@ class Evictor:
             self.recorder.pause(self.runner.req_states.req_id_to_index[request_id])
         self.recorder.reset()
         self.addressing.reset()
-        self.step, self.prepared = Step(), False
+        self.step, self.prepared, self.live = Step(), False, []
 
     if not TYPE_CHECKING:
         __getattr__ = _compat.evictor_attribute

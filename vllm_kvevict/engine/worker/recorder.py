@@ -37,8 +37,9 @@ class Recorder:
         rows = np.where(wanted, rings * store.ring + positions % store.ring, store.trash)
         for task in tasks:
             if spilled := self._spilled(task):
-                last = batch.bounds[batch.request_ids.index(task.request_id)]
-                rows[last - len(spilled) : last] = spilled
+                rows[batch.tokens_of(task.request_id)][-len(spilled) :] = spilled
+            elif task.live:  # its ring still holds earlier queries
+                rows[batch.tokens_of(task.request_id)] = store.trash
         self.recording = bool(wanted.any())
         if self.recording:
             store.expect(upload(rows, store.data.device))
@@ -46,7 +47,7 @@ class Recorder:
     def rows(self, task: Task) -> list[int]:
         """Where the queries that a task needs were recorded, oldest first."""
         size, spilled = self.queries.ring, self._spilled(task)
-        in_ring = range(task.first_query, task.end - len(spilled))
+        in_ring = range(task.first_query, task.start if task.live else task.end - len(spilled))
         first = self.loans[task.request_id] * size if in_ring else 0
         return [*(first + position % size for position in in_ring), *spilled]
 
