@@ -92,7 +92,7 @@ bench-locating: install
 	$(BIN)/python -m benchmarks.locating
 
 bench-peers: .venv-kvpress/installed .venv-openvino/installed
-	$(BIN)/python -m benchmarks.speed workloads --peers
+	$(BIN)/python -m benchmarks.speed workloads answers --peers
 
 # The peers need other versions of transformers. OpenVINO's telemetry is taken out.
 PEER_kvpress := kvpress==0.5.4

@@ -3,8 +3,10 @@
 import argparse
 import functools
 import itertools
+import random
 import statistics
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -13,11 +15,16 @@ import torch
 
 from benchmarks.engines import MODEL, WORKLOADS, decode_steps, engine, prompts, seconds
 from benchmarks.peers import ask_peer
+from kvevict_loadtest.workload import FILLER, KEY_SENTENCE, passkey_question
 from vllm_kvevict import policies
+from vllm_kvevict.planning.protection import Protection
+from vllm_kvevict.planning.timetable import Plan
 
 BATCH, CAPACITY, INTERVAL = 16, 256, 32
 STAGGER = INTERVAL // BATCH
 """Steps between arrivals. Each cut then falls in a step of its own, which is the dearest case."""
+ROUNDS, STRETCH = 4, 32
+PEERS = ("openvino", "kvpress")
 
 
 def roomy(plugin: bool) -> Any:
@@ -34,13 +41,27 @@ def rate_ratio(ours: Iterator[float], baseline: Iterator[float], steps: int) -> 
 def decode_ratio(fields: dict[str, Any] | None, steps: int) -> float:
     """Against plain requests of the same mean length, on an engine with the plugin off."""
     plain = prompts(BATCH, CAPACITY + INTERVAL // 2 - (steps + INTERVAL) // 2)
+    fields = fields and fields | {"kv_delay": 0}  # so that all have been cut when timing begins
     ours = decode_steps(roomy(True), prompts(BATCH, 320) if fields else plain, fields, STAGGER)
     return rate_ratio(ours, decode_steps(roomy(False), plain, None, STAGGER), steps)
 
 
 def first_token_ratio(fields: dict[str, Any], rounds: int) -> float:
-    time = functools.partial(seconds, roomy(True), prompts(1, 2048), 1)
-    return statistics.median(time(fields) / time(None) for _ in range(rounds))
+    first = functools.partial(seconds, roomy(True), prompts(1, 2048), 1)
+    return statistics.median(first(fields) / first(None) for _ in range(rounds))
+
+
+def limit_seconds(load: dict[str, int], prefill: float) -> float:
+    """The full prefill, then plain requests that hold what evicting ones do, step for step."""
+    plan = Plan(
+        "snapkv", load["capacity"], load["prompt"], max(load["capacity"] // 8, 16), Protection()
+    )
+    held = [plan.kept(load["prompt"] + step) for step in range(load["output"] - 1)]
+    batch, total = prompts(load["requests"], round(statistics.mean(held)) - STRETCH // 2), 0.0
+    for _ in range(ROUNDS):
+        with closing(decode_steps(roomy(False), batch)) as each:
+            total += sum(itertools.islice(each, STRETCH))
+    return prefill + total / (ROUNDS * STRETCH) * len(held)
 
 
 def workloads(with_peers: bool = False, only: str | None = None) -> None:
@@ -50,17 +71,69 @@ def workloads(with_peers: bool = False, only: str | None = None) -> None:
         if only not in (None, name):
             continue
         llm, batch = engine(load["pool"]), prompts(load["requests"], load["prompt"])
-        arms = {
-            f"ours, {policy}": {"kv_capacity": load["capacity"], "kv_policy": policy}
-            for policy in ("snapkv", "readahead")
-        } | {"ours, full cache": None}
-        times = {arm: seconds(llm, batch, load["output"], fields) for arm, fields in arms.items()}
+        ours = functools.partial(seconds, llm, batch, load["output"])
         job = load | {"model": MODEL, "prompts": batch, "threads": torch.get_num_threads()}
-        for peer in ("kvpress", "openvino") if with_peers else ():
-            times[peer] = ask_peer(peer, "speed", job)
+        times = {"the limit": limit_seconds(load, seconds(roomy(False), batch, 1))}
+        times["ours, snapkv"] = ours({"kv_capacity": load["capacity"]})
+        for peer in PEERS if with_peers else ():
+            times[peer] = ask_peer(peer, "speed", job)["seconds"]
+        times["ours, full cache"] = ours(None)
         for arm, took in times.items():
             rate, ratio = len(batch) * load["output"] / took, took / times["ours, snapkv"]
             print(f"| {name} | {arm} | {rate:.1f} | {ratio:.2f} |", flush=True)
+
+
+def passkeys(tokenizer: Any, count: int, length: int) -> list[tuple[list[int], str]]:
+    """As in the load test `answers`, but all of one length, for the sake of a static batch."""
+    choose, cases = random.Random(0), []
+    for number in range(count):
+        key, filler = str(choose.randrange(10**4, 10**5)), choose.choices(FILLER, k=length // 8)
+        while True:
+            asked = passkey_question(filler, key, (number + 0.5) / count)
+            chat = tokenizer.apply_chat_template(
+                [{"role": "user", "content": asked}], tokenize=False, add_generation_prompt=True
+            )
+            if len(tokens := tokenizer.encode(chat + KEY_SENTENCE)) < length + 10:
+                break
+            filler.pop()
+        cases.append((tokens[:48] + tokens[48 + len(tokens) - length :], key))
+    return cases
+
+
+def answers(with_peers: bool = False) -> None:
+    """Correct answers a second, where answers end by themselves."""
+    from vllm import SamplingParams
+
+    load = {"prompt": 1024, "output": 128, "pool": 8192, "capacity": CAPACITY}
+    tokenizer = (llm := engine(load["pool"])).get_tokenizer()
+    batch, keys = zip(*passkeys(tokenizer, BATCH, load["prompt"]), strict=True)
+    job = load | {"model": MODEL, "prompts": batch, "threads": torch.get_num_threads()}
+
+    def ours(fields: dict[str, Any] | None) -> dict[str, Any]:
+        llm.reset_prefix_cache()
+        params = SamplingParams(temperature=0, max_tokens=load["output"], extra_args=fields)
+        began = time.perf_counter()
+        results = llm.generate(
+            [{"prompt_token_ids": each} for each in batch], params, use_tqdm=False
+        )
+        outputs = [list(result.outputs[0].token_ids) for result in results]
+        return {"seconds": time.perf_counter() - began, "outputs": outputs}
+
+    arms = {"ours, full cache": ours(None)}
+    for name in ("snapkv", "readahead"):
+        arms[f"ours, {name}"] = ours({"kv_policy": name, "kv_capacity": CAPACITY})
+    for peer in PEERS if with_peers else ():
+        arms[peer] = ask_peer(peer, "speed", job | {"stop": tokenizer.eos_token_id})
+    print("| Engine | Correct | Seconds | Correct answers/s |\n|---|---|---|---|")
+    for arm, found in arms.items():
+        texts = (
+            tokenizer.decode(each).partition(tokenizer.eos_token)[0] for each in found["outputs"]
+        )
+        correct, took = (
+            sum(key in text for key, text in zip(keys, texts, strict=True)),
+            found["seconds"],
+        )
+        print(f"| {arm} | {correct} of {BATCH} | {took:.1f} | {correct / took:.2f} |", flush=True)
 
 
 def overheads() -> None:
@@ -88,12 +161,12 @@ def growth() -> None:
         print(f"| {name} | {late / early:.3f} |")
 
 
-def by_policy() -> None:
+def by_policy(names: Sequence[str] = ()) -> None:
     print("| Policy | Decode rate over plain | First-token time over plain |\n|---|---|---|")
-    for name in policies.registry():
+    for name in names or policies.registry():
         fields = {"kv_policy": name, "kv_capacity": CAPACITY}
         print(
-            f"| {name} | {decode_ratio(fields, 64):.2f} | {first_token_ratio(fields, 3):.2f} |",
+            f"| {name} | {decode_ratio(fields, 96):.3f} | {first_token_ratio(fields, 3):.2f} |",
             flush=True,
         )
 
@@ -126,7 +199,10 @@ def estimate() -> None:
         print(f"| {name} | {batch} | {batch * bandwidth / moved:.0f} | {evicting / moved:.1%} |")
 
 
-PARTS = {part.__name__: part for part in (workloads, overheads, growth, by_policy, steps, estimate)}
+PARTS = {
+    part.__name__: part
+    for part in (workloads, answers, overheads, growth, by_policy, steps, estimate)
+}
 
 
 def main() -> None:
@@ -134,9 +210,15 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; default: all")
     parser.add_argument("--peers", action="store_true", help="run the workloads on them too")
     parser.add_argument("--workload", choices=WORKLOADS, help="run only this one")
+    parser.add_argument("--policies", nargs="+", default=(), help="for by_policy; default: all")
     args = parser.parse_args()
+    given = {
+        "workloads": (args.peers, args.workload),
+        "answers": (args.peers,),
+        "by_policy": (args.policies,),
+    }
     for name in args.parts or PARTS:
-        workloads(args.peers, args.workload) if name == "workloads" else PARTS[name]()
+        PARTS[name](*given.get(name, ()))
         print()
 
 

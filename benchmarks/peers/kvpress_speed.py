@@ -1,4 +1,4 @@
-"""Runs in kvpress's own environment: reads a workload from stdin, and prints its seconds."""
+"""Runs in kvpress's own environment: reads a workload from stdin, and prints its result."""
 
 import json
 import sys
@@ -18,20 +18,23 @@ def main() -> None:
     else:  # its window must be shorter than the interval
         press = kvpress.DecodingPress(kvpress.SnapKVPress(window_size=8), 16, job["capacity"])
 
-    def seconds(batch: torch.Tensor, output: int) -> float:
+    def run(batch: torch.Tensor, output: int) -> dict[str, object]:
         cache, began = transformers.DynamicCache(), time.perf_counter()
         with torch.inference_mode(), press(model):
-            tokens, positions = batch, torch.arange(batch.shape[1])
+            tokens, positions, outputs = batch, torch.arange(batch.shape[1]), batch[:, :0]
             for _ in range(output):
                 where = {"position_ids": positions[None], "cache_position": positions}
                 logits = model(tokens, past_key_values=cache, logits_to_keep=1, **where).logits
                 tokens, positions = logits.argmax(-1), positions[-1:] + 1
+                outputs = torch.cat([outputs, tokens], 1)
+                if (outputs == job.get("stop", -1)).any(1).all():
+                    break
         assert cache.get_seq_length() * len(batch) <= job["pool"], "it exceeded the cache budget"
-        return time.perf_counter() - began
+        return {"seconds": time.perf_counter() - began, "outputs": outputs.tolist()}
 
     batch = torch.tensor(job["prompts"])
-    seconds(batch[:1, :80], 20)
-    print(seconds(batch, job["output"]))
+    run(batch[:1, :80], 20)
+    print(json.dumps(run(batch, job["output"])))
 
 
 if __name__ == "__main__":

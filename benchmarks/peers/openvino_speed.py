@@ -1,4 +1,4 @@
-"""Runs in OpenVINO's own environment: reads a workload from stdin, and prints its seconds."""
+"""Runs in OpenVINO's own environment: reads a workload from stdin, and prints its result."""
 
 import json
 import subprocess
@@ -19,7 +19,8 @@ def main() -> None:
     folder = Path(sys.prefix, job["model"].replace("/", "--"))
     if not (folder / "openvino_model.xml").exists():
         export = [Path(sys.prefix, "bin/optimum-cli"), "export", "openvino", "-m", job["model"]]
-        subprocess.run([*export, "--weight-format", "fp32", folder], stdout=sys.stderr, check=True)
+        export += ["--task", "text-generation-with-past", "--weight-format", "fp32", folder]
+        subprocess.run(export, stdout=sys.stderr, check=True)
     scheduler = genai.SchedulerConfig()
     scheduler.num_kv_blocks, scheduler.max_num_batched_tokens = job["pool"] // BLOCK, 2048
     scheduler.use_cache_eviction = True
@@ -30,16 +31,17 @@ def main() -> None:
     properties["INFERENCE_NUM_THREADS"] = job["threads"]
     pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)
 
-    def seconds(batch: list[list[int]], output: int) -> float:
-        config = genai.GenerationConfig(max_new_tokens=output, ignore_eos=True)
+    def run(batch: list[list[int]], output: int) -> dict[str, object]:
+        stop = {"eos_token_id": job["stop"]} if "stop" in job else {"ignore_eos": True}
+        config = genai.GenerationConfig(max_new_tokens=output, **stop)
         inputs = [openvino.Tensor(np.array([tokens], np.int64)) for tokens in batch]
         began = time.perf_counter()
-        results = pipeline.generate(inputs, [config] * len(batch))
-        assert all(len(result.m_generation_ids[0]) == output for result in results), "cut short"
-        return time.perf_counter() - began
+        outputs = [r.m_generation_ids[0] for r in pipeline.generate(inputs, [config] * len(batch))]
+        assert "stop" in job or all(len(each) == output for each in outputs), "cut short"
+        return {"seconds": time.perf_counter() - began, "outputs": outputs}
 
-    seconds([job["prompts"][0][:64]], 20)
-    print(seconds(job["prompts"], job["output"]))
+    run([job["prompts"][0][:64]], 20)
+    print(json.dumps(run(job["prompts"], job["output"])))
 
 
 if __name__ == "__main__":
