@@ -64,7 +64,7 @@ def limit_seconds(load: dict[str, int], prefill: float) -> float:
     return prefill + total / (ROUNDS * STRETCH) * len(held)
 
 
-def workloads(with_peers: bool = False, only: str | None = None) -> None:
+def workloads(peers: Sequence[str] = (), only: str | None = None) -> None:
     """Output tokens a second, prefill included."""
     print("| Workload | Engine | Output tokens/s | Ours over it |\n|---|---|---|---|")
     for name, load in WORKLOADS.items():
@@ -75,7 +75,7 @@ def workloads(with_peers: bool = False, only: str | None = None) -> None:
         job = load | {"model": MODEL, "prompts": batch, "threads": torch.get_num_threads()}
         times = {"the limit": limit_seconds(load, seconds(roomy(False), batch, 1))}
         times["ours, snapkv"] = ours({"kv_capacity": load["capacity"]})
-        for peer in PEERS if with_peers else ():
+        for peer in peers:
             times[peer] = ask_peer(peer, "speed", job)["seconds"]
         times["ours, full cache"] = ours(None)
         for arm, took in times.items():
@@ -100,7 +100,7 @@ def passkeys(tokenizer: Any, count: int, length: int) -> list[tuple[list[int], s
     return cases
 
 
-def answers(with_peers: bool = False) -> None:
+def answers(peers: Sequence[str] = ()) -> None:
     """Correct answers a second, where answers end by themselves."""
     from vllm import SamplingParams
 
@@ -122,7 +122,7 @@ def answers(with_peers: bool = False) -> None:
     arms = {"ours, full cache": ours(None)}
     for name in ("snapkv", "readahead"):
         arms[f"ours, {name}"] = ours({"kv_policy": name, "kv_capacity": CAPACITY})
-    for peer in PEERS if with_peers else ():
+    for peer in peers:
         arms[peer] = ask_peer(peer, "speed", job | {"stop": tokenizer.eos_token_id})
     print("| Engine | Correct | Seconds | Correct answers/s |\n|---|---|---|---|")
     for arm, found in arms.items():
@@ -208,10 +208,11 @@ PARTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; default: all")
-    parser.add_argument("--peers", action="store_true", help="run the workloads on them too")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, help="run them too; default: both")
     parser.add_argument("--workload", choices=WORKLOADS, help="run only this one")
     parser.add_argument("--policies", nargs="+", default=(), help="for by_policy; default: all")
     args = parser.parse_args()
+    args.peers = () if args.peers is None else args.peers or PEERS
     given = {
         "workloads": (args.peers, args.workload),
         "answers": (args.peers,),

@@ -22,7 +22,7 @@ class PagedCache:
 
     def __init__(self, layers: Sequence[Tensor], entry: EntryFormat | None = None) -> None:
         first = layers[0]
-        self.num_pages, self.kv_heads, self.page_size, self.width = first.shape
+        _, self.kv_heads, self.page_size, self.width = first.shape
         self.entry = entry or EntryFormat(self.width // 2, first.dtype)
         self.head_size = self.entry.head_size
         self.device = first.device
@@ -44,6 +44,8 @@ class PagedCache:
         )
         """`[rows, width]`"""
         self.flat = first.as_strided((size,), (1,), 0)
+        self.num_pages = len(self.data) // self.page_stride + 1
+        """At most, also once an extensible pool has grown."""
         self.origins = torch.tensor(offsets, device=self.device)[:, None] // self.unit + (
             torch.arange(self.kv_heads, device=self.device) * self.head_stride
         )
