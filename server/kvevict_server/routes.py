@@ -35,10 +35,10 @@ class Status(BaseModel):
     dtype: str
     policies: list[dict[str, Any]]
     defaults: dict[str, Any] = Field(description="Request fields, where a request names none.")
-    presets: dict[str, dict[str, Any]] = Field(description="The same, under each preset.")
     limits: dict[str, Any]
     shadow_rate: float
     occupancy: list[dict[str, int]] = Field(description="One entry for each engine.")
+    presets: dict[str, dict[str, Any]] = Field({}, description="`defaults`, under each preset.")
 
 
 def _arm(policy: str) -> str:

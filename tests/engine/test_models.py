@@ -70,5 +70,8 @@ def test_queries_that_were_not_recorded_fail_loudly(tiny):
     with engines.offline(tiny()) as llm:
         engines.generate(llm, [(tokens(90), {"kv_capacity": 48})])  # leaves stale queries behind
         engines.evictor(llm).recorder.queries.record = lambda *args: None
+        for layer in engines.evictor(llm).layers.values():
+            layer.impl.stores_queries = False
+            del layer.impl.query_sink
         with pytest.raises(RuntimeError, match="did not record its queries"):
             engines.generate(llm, [(tokens(91), {"kv_capacity": 48})])

@@ -107,7 +107,7 @@ def test_a_failed_request_is_counted_and_users_text_stays_text(tmp_path, connect
         (["--api-key", "wrong"], "refused the API key"),
         (["--url", "127.0.0.1:{free}"], "no answer from"),
         (["--url", "{url}/other"], "is not a vLLM server"),
-        (["--model", "other"], "serves tiny, not other"),
+        (["--model", "other"], "serves tiny, tiny:tight, not other"),
         (["--policies", "snapkv,fifo"], "kv_policy='fifo': must be one of"),
         (["--data", "missing.csv"], "missing.csv: No such file"),
     ],

@@ -198,7 +198,7 @@ def test_every_query_of_every_panel_returns_data(server, tmp_path):
         def all_have_data():
             list(pool.map(lambda c: ask(server, 300, {"kv_capacity": c}), (64, 128, 200, -1)))
             ask(server, 2100, {"kv_capacity": 64}, max_tokens=2)  # too long for shadow scoring
-            ask(server, 200, {"kv_preset": "auto", "kv_protect_after": "a"}, max_tokens=2)
+            ask(server, 9, {}, use_beam_search=True, max_tokens=1)  # sets the defaults aside
             queries[:] = [query for query in queries if not has_data(query)]
             print(queries)
             return not queries

@@ -28,6 +28,7 @@ LEFT = {
     "vllm_kvevict.kernels.numba_attention": "exp paged_attention uneven_attention",
     "vllm_kvevict.kernels.numba_paged": "FAST_MATH FOLD WIDE exp",
     "vllm_kvevict.locate": "DecodeStream bisect dataclass re secrets",
+    "vllm_kvevict.planner": "DEFAULT_PROTECT Fraction Protection merge",
     "kvevict_server.body": "Exchange bad_value eviction_fields re",
     "kvevict_server.middleware": (
         "Any Callable Message OpenAIServingResponses around check_early functools read_body"
@@ -65,7 +66,8 @@ HOMES = {
     ".engine.worker.stopwatch": "Stopwatch",
     ".engine.worker.worker": "EvictingWorker logger",
     ".errors": "bad_value",
-    ".planning.settings": "eviction_fields",
+    ".planning.protection": "Protection merge",
+    ".planning.settings": "DEFAULT_PROTECT eviction_fields",
     ".planning.timetable": "Plan",
     ".policies:": "policies",
     ".policies.base": "Policy",
@@ -74,6 +76,7 @@ HOMES = {
     "collections.abc": "Callable Sequence",
     "contextlib:": "contextlib",
     "dataclasses": "asdict dataclass field replace",
+    "fractions": "Fraction",
     "functools:": "functools",
     "io:": "io",
     "kvevict_loadtest.scoring:": "scoring",

@@ -53,7 +53,7 @@ def _survivors(
     compactor.fused = _fused(kernels, compactor, store, scales) if kernels else None
     helds, queries = list(map(Held, PLANS)), range(PLAN.num_queries)
     for _ in range(2):
-        cuts = [(held, held.plan.next_cut(held.cut)) for held in helds]
+        cuts = [(held, held.plan.leg(held.cut).cut) for held in helds]
         pages = [[range(i * PAGES, (i + 1) * PAGES)] for i in range(len(helds))]
         compactor.run(
             [PagedTask(h, at, p, queries, at) for (h, at), p in zip(cuts, pages, strict=True)]
