@@ -5,6 +5,7 @@ LEFT = {
         "BLIND_POLICY BYTES_PER_ENTRY Held Job Plan Policy STATE_BYTES_PER_ENTRY selection"
     ),
     "vllm_kvevict.cpu.attention": "F QUERY_TILE paged_attention",
+    "vllm_kvevict.cpu.linear": "LANES multiply_tile",
     "vllm_kvevict.engine.admission": "Any VLLMValidationError around install outputs",
     "vllm_kvevict.engine.audit": "Any F Job Sequence around",
     "vllm_kvevict.engine.config": "Any",
@@ -43,6 +44,7 @@ HOMES = {
     "._compat": "NEVER install read_body",
     "._compat.attention": "FOLD QUERY_TILE WIDE paged_attention uneven_attention",
     ".cache.numba_support": "FAST_MATH exp",
+    ".cache.numba_tile": "LANES multiply_tile",
     ".cache.paged": "PagedCache open_cache tile_size",
     ".cache.selfcheck": "accelerated",
     ".cut.compaction:": "compaction",

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numba
+import torch
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -11,6 +12,8 @@ from vllm_kvevict.cache.numba_support import emit_prefetch, emit_widen
 
 ROWS, LANES = 6, 16
 """A tile of this size fills 12 of AVX2's 16 registers."""
+WIDE_LANES = 64 if torch.backends.cpu.get_cpu_capability() == "AVX512" else LANES
+"""For weights. With AVX-512, a tile then fills 24 of 32 registers."""
 
 
 @intrinsic(prefer_literal=True)
@@ -22,6 +25,18 @@ def multiply_tile(
     All are contiguous, `panel` is `[depth, LANES]`, and `count` is a constant. Rows past the end
     are left out. `ahead` is `(start, step)`: the elements from `panel` on to prefetch meanwhile.
     """
+    return _tile(LANES, count, x, panel, out)
+
+
+@intrinsic(prefer_literal=True)
+def multiply_wide_tile(
+    _: Any, count: Any, x: Any, first: Any, panel: Any, out: Any, column: Any, ahead: Any
+) -> Any:
+    """The same with `WIDE_LANES`."""
+    return _tile(WIDE_LANES, count, x, panel, out)
+
+
+def _tile(width: int, count: Any, x: Any, panel: Any, out: Any) -> Any:
     if not isinstance(count, numba.types.IntegerLiteral):
         return None
 
@@ -32,20 +47,23 @@ def multiply_tile(
         )
         height, depth = cgutils.unpack_tuple(b, left.shape)
         start, step = cgutils.unpack_tuple(b, args[6])
-        floats, last = ir.VectorType(ir.FloatType(), LANES), b.sub(height, height.type(1))
+        floats, last = ir.VectorType(ir.FloatType(), width), b.sub(height, height.type(1))
         rows = [b.add(args[2], height.type(i)) for i in range(count.literal_value)]
         rows = [b.select(b.icmp_signed("<", row, last), row, last) for row in rows]
         sums = [cgutils.alloca_once_value(b, floats(None)) for _ in rows]
-        stored = ir.VectorType(context.get_data_type(panel.dtype), LANES).as_pointer()
+        stored = ir.VectorType(context.get_data_type(panel.dtype), width).as_pointer()
 
         with cgutils.for_range(b, depth) as loop:
             lanes = b.load(b.gep(b.bitcast(right.data, stored), [loop.index]), align=2)
             lanes = emit_widen(b, panel.dtype, lanes)
-            emit_prefetch(b, b.gep(right.data, [b.add(start, b.mul(loop.index, step))]))
+            place, lines = b.add(start, b.mul(loop.index, step)), width // LANES
+            for line in range(lines):
+                part = b.udiv(b.mul(step, step.type(line)), step.type(lines))
+                emit_prefetch(b, b.gep(right.data, [b.add(place, part)]))
             for row, total in zip(rows, sums, strict=True):
                 one = b.load(b.gep(left.data, [b.add(b.mul(row, depth), loop.index)]))
                 one = b.insert_element(floats(None), one, ir.IntType(32)(0))
-                each = b.shuffle_vector(one, one, ir.VectorType(ir.IntType(32), LANES)(None))
+                each = b.shuffle_vector(one, one, ir.VectorType(ir.IntType(32), width)(None))
                 product = b.fmul(each, lanes, flags=["contract"])
                 b.store(b.fadd(b.load(total), product, flags=["contract"]), total)
         for row, total in zip(rows, sums, strict=True):

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.attention.attention import get_attention_context
 
 from vllm_kvevict.cache.numba_support import Array, helper, kernel
-from vllm_kvevict.cache.numba_tile import LANES
+from vllm_kvevict.cache.numba_tile import WIDE_LANES
 from vllm_kvevict.cpu.fused import rms_norm, silu_and_mul
 from vllm_kvevict.cpu.linear import multiply_panels
 
@@ -29,7 +29,7 @@ TOKENS = 432
 
 @helper
 def _product(x: Array, panels: Array) -> Array:
-    out = np.empty((len(x), len(panels) * LANES), np.float32)
+    out = np.empty((len(x), len(panels) * WIDE_LANES), np.float32)
     multiply_panels(x, panels, out)
     return out
 
@@ -119,7 +119,7 @@ def _fits(layer: Any) -> bool:
     linears: list[Any] = [parts.get(name) for name in names]
     return (
         all(hasattr(each, "panels") and each.tp_size == 1 for each in linears)
-        and all(each.bias is None and each.num_outputs % LANES == 0 for each in linears[1:])
+        and all(each.bias is None and each.num_outputs % WIDE_LANES == 0 for each in linears[1:])
         and type(parts.get("mlp.act_fn.act")) is SiluAndMul
         and hasattr(layer.input_layernorm, "variance_epsilon")
     )

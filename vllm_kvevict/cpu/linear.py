@@ -1,4 +1,4 @@
-"""Weights packed once into the layout that multiplies fastest: ours on AVX2, else oneDNN's."""
+"""Weights packed once into the layout that multiplies fastest: ours on x86, else oneDNN's."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from vllm_kvevict.cache.numba_support import array
-from vllm_kvevict.cache.numba_tile import LANES, ROWS, multiply_tile
+from vllm_kvevict.cache.numba_tile import ROWS, WIDE_LANES, multiply_wide_tile
 from vllm_kvevict.cpu.memory import in_huge_pages
 
 TYPICAL_BATCH = 32
@@ -23,9 +23,9 @@ AT_ONCE = 16
 
 
 def to_panels(weight: Tensor) -> np.ndarray:
-    """`[outputs, inputs]` as `[outputs / LANES, inputs, LANES]`."""
-    padded = F.pad(weight, (0, 0, 0, -len(weight) % LANES))
-    return array(padded.unflatten(0, (-1, LANES)).mT.contiguous())
+    """`[outputs, inputs]` as `[outputs / WIDE_LANES, inputs, WIDE_LANES]`."""
+    padded = F.pad(weight, (0, 0, 0, -len(weight) % WIDE_LANES))
+    return array(padded.unflatten(0, (-1, WIDE_LANES)).mT.contiguous())
 
 
 @njit(parallel=True, cache=True)
@@ -36,13 +36,13 @@ def multiply_panels(x: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
     for task in prange(-(-height // block) * len(panels)):
         first, panel = np.int64(task) // len(panels) * block, np.int64(task) % len(panels)
         end = min(first + block, height)
-        step = -(-LANES // -(-(end - first) // ROWS))
+        step = -(-WIDE_LANES // -(-(end - first) // ROWS))
         for row in range(first, end, ROWS):
-            ahead = (depth * (LANES + min((row - first) // ROWS * step, LANES)), step)
+            ahead = (depth * (WIDE_LANES + min((row - first) // ROWS * step, WIDE_LANES)), step)
             if end - row <= FEW_ROWS:
-                multiply_tile(FEW_ROWS, x, row, panels[panel], out, panel * LANES, ahead)
+                multiply_wide_tile(FEW_ROWS, x, row, panels[panel], out, panel * WIDE_LANES, ahead)
             else:
-                multiply_tile(ROWS, x, row, panels[panel], out, panel * LANES, ahead)
+                multiply_wide_tile(ROWS, x, row, panels[panel], out, panel * WIDE_LANES, ahead)
 
 
 def by_panels(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -50,7 +50,7 @@ def by_panels(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return by_panels(layer, x.float(), bias).to(x.dtype)
     given = np.ascontiguousarray(x.numpy())  # numpy's calls cost a fraction of torch's
     rows = given.reshape(-1, given.shape[-1])
-    out = np.empty((len(rows), len(layer.panels) * LANES), np.float32)
+    out = np.empty((len(rows), len(layer.panels) * WIDE_LANES), np.float32)
     multiply_panels(rows, layer.panels, out)
     out = np.ascontiguousarray(out[:, : layer.num_outputs])
     result = torch.from_numpy(out.reshape(*given.shape[:-1], layer.num_outputs))
@@ -62,10 +62,9 @@ def _by_onednn(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _suits_onednn(dtype: torch.dtype) -> bool:
-    if (
-        not torch.backends.mkldnn.is_available()
-        or torch.backends.cpu.get_cpu_capability() == "AVX2"
-    ):
+    capability = torch.backends.cpu.get_cpu_capability()
+    ours = capability == "AVX2" or (capability == "AVX512" and dtype == torch.float32)
+    if ours or not torch.backends.mkldnn.is_available():
         return False
     if dtype == torch.bfloat16:
         return torch.ops.mkldnn._is_mkldnn_bf16_supported()
