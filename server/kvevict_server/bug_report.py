@@ -33,7 +33,8 @@ def engine_facts(config: Any, worker: dict[str, Any]) -> dict[str, str]:
         f"PP {parallel.pipeline_parallel_size}, DP {parallel.data_parallel_size}",
         "model": f"{model.architecture}, {str(model.dtype).removeprefix('torch.')}, "
         f"{model.quantization or 'unquantized'}, {model.max_model_len} tokens",
-        "attention": f"{worker['backends']}, {worker['kernels']}, blocks of {worker['block_size']}",
+        "attention": f"{worker['backends']}, {worker['kernels']}, {worker['format']} cache, "
+        f"blocks of {worker['block_size']}",
         "graphs": f"{worker['graphs']}, {config.compilation_config.mode.name}; steps: {steps}",
         "engine": ", ".join(
             [

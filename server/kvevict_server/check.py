@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import json
 import os
 import random
@@ -17,6 +18,8 @@ from rich.table import Table
 from kvevict_server import bug_report
 from kvevict_server.serve import parse
 from vllm_kvevict import policies
+from vllm_kvevict.errors import SettingError
+from vllm_kvevict.planning.planner import runnable
 from vllm_kvevict.planning.settings import DEFAULT_POLICY
 
 PROMPT, OUTPUT, CAPACITY = 200, 40, 64
@@ -56,11 +59,9 @@ def _cases(config: Any) -> dict[str, dict[str, Any]]:
     can = limits(config, server_settings(config))
     common = {"kv_capacity": CAPACITY, "kv_interval": 12, "kv_window": min(16, can.max_window)}
     cases: dict[str, dict[str, Any]] = {policies.NONE: {}}
-    for name, policy in policies.registry().items():
-        if (can.uneven or not policy.uneven) and not (
-            policy.across_layers and not policy.by_stage and can.pipeline_parallel
-        ):
-            cases[name] = common | {"kv_policy": name}
+    for name in policies.registry():
+        with contextlib.suppress(SettingError):
+            cases[name] = common | {"kv_policy": runnable(name, can).name}
     return cases | {"chunked": common | {"kv_prefill": "chunked", "kv_chunk": 48}}
 
 

@@ -49,6 +49,7 @@ EVICTOR = {
     **{
         name: f"addressing.{name}" for name in ("evicted", "uneven_capacity", "attending", "tables")
     },
+    **{name: f"bank.{name}" for name in ("scales", "output_metric")},
     **{name: f"cutter.{name}" for name in ("held", "compactor", "stopwatch", "block_size")},
 }
 """Attributes of `Evictor` that its parts now have."""

@@ -32,6 +32,11 @@ WIDTH = 32
 GIVEN, SNAPKV, READAHEAD = 0, 1, 2
 """The values of `SCORER`."""
 
+PLAIN, E4M3, E4M3_FNUZ, E5M2 = range(4)
+"""How an element is stored."""
+SCALED = 4
+"""Added to that if each key and value is followed by its scale."""
+
 # What the kernels note of each run.
 START, LENGTH, OLD, ABOVE, TIES, SURVIVORS, HOLES, MOVERS = range(8)
 RUN_WIDTH = 8

@@ -12,6 +12,7 @@ from vllm_kvevict.cache.numba_lanes import exp2, greatest, larger, load, splat, 
 from vllm_kvevict.cache.numba_support import Array, array, helper, kernel, prefetch, widen
 from vllm_kvevict.cache.numba_tile import LANES, ROWS, multiply_tile
 from vllm_kvevict.cache.paged import PagedCache
+from vllm_kvevict.cache.rules import PLAIN, Rules
 
 AHEAD = 12
 MANY_QUERIES, PARTS = 256, 4
@@ -158,6 +159,8 @@ def _marked(rows: Tensor, absent: Tensor | None) -> Array:
 
 
 class NumbaCache(PagedCache):
+    """For what the CPU platform runs: float entries, and `PLAIN` rules."""
+
     def keys(self, rows: Tensor) -> Tensor:
         return self._floats(rows, 0)
 
@@ -184,13 +187,20 @@ class NumbaCache(PagedCache):
         _channels(array(self.data), _by_head(rows[None]), first, _by_head(out[None], 2))
         return out
 
-    def attention_sum(self, queries: Tensor, rows: Tensor, absent: Tensor | None) -> Tensor:
+    def attention_sum(
+        self, queries: Tensor, rows: Tensor, absent: Tensor | None, rules: Rules = PLAIN
+    ) -> Tensor:
         seen = torch.arange(1 - queries.shape[-2], 1) + rows.shape[-1]
         seen = seen.expand(*rows.shape[:-1], -1)
         return self._attend(queries, rows, absent, seen, 0)[0]
 
     def attention_votes(
-        self, queries: Tensor, rows: Tensor, absent: Tensor | None, seen: Tensor
+        self,
+        queries: Tensor,
+        rows: Tensor,
+        absent: Tensor | None,
+        seen: Tensor,
+        rules: Rules = PLAIN,
     ) -> tuple[Tensor, Tensor]:
         total, largest = self._attend(queries, rows, absent, seen, rows.shape[-1])
         return total, largest.amax(0).view(rows.shape)

@@ -5,9 +5,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_kvevict.cache.formats import EntryFormat
+from vllm_kvevict.cache.rules import PLAIN, Rules
 
 Writer = Callable[[Tensor, Tensor, Tensor], None]
 """Stores keys and values `[tokens, kv_heads, head_size]` at slots `[tokens]` of the first layer."""
@@ -51,6 +53,11 @@ class PagedCache:
         )
         """`[layers, kv_heads]`: the row of slot 0 in page 0."""
 
+    def sample(self, count: int, generator: torch.Generator) -> Tensor:
+        """That many random rows, for a self-check. Their offset gives them this pool's unit."""
+        rows = self.entry.encode(torch.randn(count, self.entry.channels, generator=generator))
+        return F.pad(rows.flatten(), (self.unit, 0)).to(self.device)[self.unit :]
+
     def rows(self, layers: slice, tables: Tensor, start: int, end: int) -> Tensor:
         """`[requests, layers, kv_heads, end - start]` for page tables `[requests, layers, n]`."""
         slots = torch.arange(start, end, device=self.device)
@@ -65,7 +72,12 @@ class PagedCache:
         return self.entry.values(functools.partial(self._read, rows))
 
     def attention(
-        self, queries: Tensor, keys: Tensor, absent: Tensor | None, seen: Tensor | None = None
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        absent: Tensor | None,
+        seen: Tensor | None = None,
+        rules: Rules = PLAIN,
     ) -> Iterator[tuple[int, Tensor]]:
         """Exact causal attention, a few queries at a time so that memory stays bounded.
 
@@ -80,7 +92,7 @@ class PagedCache:
         indices = torch.arange(keys.shape[-2], device=self.device) if seen is not None else newest
         for first in range(0, count, tile):
             some = queries[..., first : first + tile, :]
-            logits = (some.flatten(-3, -2) @ keys.mT).unflatten(-2, (group, -1))
+            logits = rules.capped(some.flatten(-3, -2) @ keys.mT).unflatten(-2, (group, -1))
             if seen is None:
                 logits[..., -count:].masked_fill_(newest > newest[first:][:tile, None], -torch.inf)
             else:
@@ -88,21 +100,28 @@ class PagedCache:
                 logits.masked_fill_(later, -torch.inf)
             if absent is not None:
                 logits.masked_fill_(absent[..., None, None, :], -torch.inf)
-            yield first, logits.softmax(-1)
+            yield first, rules.softmax(logits)
 
-    def attention_sum(self, queries: Tensor, rows: Tensor, absent: Tensor | None) -> Tensor:
+    def attention_sum(
+        self, queries: Tensor, rows: Tensor, absent: Tensor | None, rules: Rules = PLAIN
+    ) -> Tensor:
         """`[..., tokens]`: `attention`, summed over the queries and averaged over the group."""
         total = torch.zeros(rows.shape, device=self.device)
-        for _, weights in self.attention(queries, self.keys(rows).float(), absent):
+        for _, weights in self.attention(queries, self.keys(rows).float(), absent, None, rules):
             total += weights.flatten(-3, -2).sum(-2)
         return total / queries.shape[-3]
 
     def attention_votes(
-        self, queries: Tensor, rows: Tensor, absent: Tensor | None, seen: Tensor
+        self,
+        queries: Tensor,
+        rows: Tensor,
+        absent: Tensor | None,
+        seen: Tensor,
+        rules: Rules = PLAIN,
     ) -> tuple[Tensor, Tensor]:
         """`attention_sum`, and any query's largest weight. One that sees nothing gives none."""
         total, largest = torch.zeros(2, *rows.shape, device=self.device)
-        for _, weights in self.attention(queries, self.keys(rows).float(), absent, seen):
+        for _, weights in self.attention(queries, self.keys(rows).float(), absent, seen, rules):
             weights = weights.flatten(-3, -2).nan_to_num_(0)
             total += weights.sum(-2)
             largest = torch.maximum(largest, weights.amax(-2))

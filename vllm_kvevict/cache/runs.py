@@ -13,6 +13,7 @@ from torch import Tensor
 from vllm_kvevict.cache import columns as c
 from vllm_kvevict.cache.paged import PagedCache
 from vllm_kvevict.cache.queries import QueryStore
+from vllm_kvevict.cache.rules import PLAIN, Rules
 
 BYTES_PER_ENTRY, BYTES_PER_RUN = 28, 8 * c.RUN_WIDTH + 4 + 4 * 8 * 16
 """What `Runs` takes."""
@@ -29,6 +30,7 @@ class Layers:
     """`[layers]`: which of a task's page tables each uses."""
     metric: Tensor
     """For `PagedCache.value_norms`, as `Kernels.arrange` gives it."""
+    rules: Rules = PLAIN
 
 
 class Runs:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_kvevict.cache.paged import PagedCache
+from vllm_kvevict.cache.rules import PLAIN, Rules
 
 logger = logging.getLogger("vllm.kvevict")
 
@@ -16,10 +17,12 @@ ENTRIES, QUERIES = 1100, 5
 TOLERANCE = 0.02
 
 
-def disagreement(fast: type[PagedCache], like: PagedCache, group: int) -> float:
+def disagreement(
+    fast: type[PagedCache], like: PagedCache, group: int, rules: Rules = PLAIN
+) -> float:
     """The largest relative error on a small random pool. Running it also compiles the kernels."""
     device, generator = like.device, torch.Generator().manual_seed(0)
-    flat = torch.randn(like.unit + 2 * ENTRIES * like.width, generator=generator).to(like.data)
+    rules = rules.made_up(1)[0]
     queries = torch.randn(1, group, QUERIES, like.head_size, generator=generator).to(device)
     places = torch.randperm(2 * ENTRIES, generator=generator).to(device).view(2, 1, -1)
     rows, others = 1 + places * (like.width // like.unit)
@@ -28,15 +31,19 @@ def disagreement(fast: type[PagedCache], like: PagedCache, group: int) -> float:
     metric = torch.eye(like.head_size, device=device)[None] + 1
     results = []
     for kind in (PagedCache, fast):
-        # The offset gives this pool the real one's unit, for which the kernels are specialized.
-        cache = kind([flat.clone()[like.unit :].view(-1, 1, 1, like.width)])
+        flat = like.sample(2 * ENTRIES, generator.manual_seed(1))
+        cache = kind([flat.view(-1, 1, 1, like.width)], like.entry)
         scored = (queries / like.head_size**0.5, rows, absent)
         norms = cache.value_norms(rows, absent, metric)
         keys, sets = cache.keys(rows).float(), torch.arange(ENTRIES, device=device)[None] // 2
         high, low = cache.extremes(keys, sets, ENTRIES)
         more = [norms, (high - low).sum(-1), cache.latest_alike(keys.abs(), 9, 1e-3)[1]]
         sums = torch.cat(
-            [cache.attention_sum(*scored), *cache.attention_votes(*scored, seen), *more]
+            [
+                cache.attention_sum(*scored, rules),
+                *cache.attention_votes(*scored, seen, rules),
+                *more,
+            ]
         )
         cache.move(rows, torch.where(absent, rows, others), disjoint=True)
         results.append((sums, cache.data))
@@ -46,14 +53,14 @@ def disagreement(fast: type[PagedCache], like: PagedCache, group: int) -> float:
 
 
 def accelerated(
-    cache: PagedCache, layers: Sequence[Tensor], group: int, triton: bool
+    cache: PagedCache, layers: Sequence[Tensor], group: int, triton: bool, rules: Rules = PLAIN
 ) -> PagedCache:
     """`cache` on Triton's or numba's kernels, or as it is if they do not work here."""
     try:
         fast = pkgutil.resolve_name(f"{__package__}.{TRITON if triton else NUMBA}")
-        if not (error := disagreement(fast, cache, group)) <= TOLERANCE:
+        if not (error := disagreement(fast, cache, group, rules)) <= TOLERANCE:
             raise ArithmeticError(f"they differ from torch by {error:.1e}")
     except Exception as problem:  # a compiler can fail in any way, and torch gives the same result
         logger.warning("KV eviction will use torch, not its compiled kernels: %r", problem)
         return cache
-    return fast(layers)
+    return fast(layers, cache.entry)

@@ -10,6 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_kvevict.cache.paged import PagedCache
+from vllm_kvevict.cache.rules import PLAIN, Rules
+from vllm_kvevict.cache.triton_entries import capped, load
 
 BLOCK_Q, BLOCK_N, BLOCK_ROWS = 64, 64, 16
 SPLIT = 1024
@@ -19,12 +21,12 @@ SPLIT = 1024
 @triton.jit
 def _logits(
     queries, keys, real, seen, head, q, n, num_rows, num_queries, length,
-    SIZE: tl.constexpr, BLOCK_D: tl.constexpr, PRECISION: tl.constexpr,
+    SIZE: tl.constexpr, BLOCK_D: tl.constexpr, PRECISION: tl.constexpr, CAP: tl.constexpr,
 ):  # fmt: skip
     """`[q, n]`. The queries are those of the newest entries, once for each head of the group."""
     d = tl.arange(0, BLOCK_D)[None, :]
     query = tl.load(queries + q[:, None] * SIZE + d, (q[:, None] < num_rows) & (d < SIZE), 0)
-    logits = tl.dot(query, tl.trans(keys), input_precision=PRECISION)
+    logits = capped(tl.dot(query, tl.trans(keys), input_precision=PRECISION), CAP)
     if seen is None:
         ends = length - num_queries + 1 + q % num_queries
     else:
@@ -33,10 +35,12 @@ def _logits(
 
 
 @triton.jit
-def _keys(data, rows, n, length, UNIT: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr):
+def _keys(
+    data, rows, n, length,
+    UNIT: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, CODE: tl.constexpr,
+):  # fmt: skip
     row, d = tl.load(rows + n, n < length, -1), tl.arange(0, BLOCK_D)[None, :]
-    keys = tl.load(data + row[:, None] * UNIT + d, (row[:, None] >= 0) & (d < SIZE), 0)
-    return keys.to(tl.float32), row >= 0
+    return load(data + row * UNIT, row >= 0, d, 0, SIZE, CODE).to(tl.float32), row >= 0
 
 
 @triton.jit(do_not_specialize=["num_rows", "num_queries", "length"])
@@ -44,6 +48,7 @@ def normalizers(
     data, rows, queries, out, num_rows, num_queries, length,
     UNIT: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_Q: tl.constexpr,
     BLOCK_N: tl.constexpr, PRECISION: tl.constexpr, SPLIT: tl.constexpr, seen=None,
+    CODE: tl.constexpr = 0, CAP: tl.constexpr = 0,
 ):  # fmt: skip
     """Each query's log-sum-exp over one split of a head's entries."""
     head, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -52,10 +57,10 @@ def normalizers(
     peak, total = tl.full([BLOCK_Q], -1e30, tl.float32), tl.zeros([BLOCK_Q], tl.float32)
     for first in range(split * SPLIT, tl.minimum(split * SPLIT + SPLIT, length), BLOCK_N):
         n = first + tl.arange(0, BLOCK_N)
-        keys, real = _keys(data, rows, n, length, UNIT, SIZE, BLOCK_D)
+        keys, real = _keys(data, rows, n, length, UNIT, SIZE, BLOCK_D, CODE)
         logits = _logits(
             queries, keys, real, seen, head, q, n, num_rows, num_queries, length,
-            SIZE, BLOCK_D, PRECISION,
+            SIZE, BLOCK_D, PRECISION, CAP,
         )  # fmt: skip
         higher = tl.maximum(peak, tl.max(logits, 1))
         total = total * tl.exp(peak - higher) + tl.sum(tl.exp(logits - higher[:, None]), 1)
@@ -69,17 +74,18 @@ def column_sums(
     data, rows, queries, norms, out, num_rows, num_queries, length,
     UNIT: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_Q: tl.constexpr,
     BLOCK_N: tl.constexpr, PRECISION: tl.constexpr, seen=None, largest=None,
+    CODE: tl.constexpr = 0, CAP: tl.constexpr = 0,
 ):  # fmt: skip
     """The attention that a block of a head's entries gets from all the queries."""
     head, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    keys, real = _keys(data, rows + head * length, n, length, UNIT, SIZE, BLOCK_D)
+    keys, real = _keys(data, rows + head * length, n, length, UNIT, SIZE, BLOCK_D, CODE)
     queries += head * num_rows * SIZE
     total, peak = tl.zeros([BLOCK_N], tl.float32), tl.zeros([BLOCK_N], tl.float32)
     for first in range(0, num_rows, BLOCK_Q):
         q = first + tl.arange(0, BLOCK_Q)
         logits = _logits(
             queries, keys, real, seen, head, q, n, num_rows, num_queries, length,
-            SIZE, BLOCK_D, PRECISION,
+            SIZE, BLOCK_D, PRECISION, CAP,
         )  # fmt: skip
         norm = tl.load(norms + head * num_rows + q, q < num_rows, 1e30)
         weights = tl.exp(logits - tl.maximum(norm, -1e29)[:, None])  # a query may see nothing
@@ -104,25 +110,33 @@ def move_rows(
 
 
 class TritonCache(PagedCache):
-    def scoring_constants(self) -> dict[str, object]:
-        # TF32 holds 16-bit keys exactly, and rounds queries no more than the model did.
+    def scoring_constants(self, rules: Rules = PLAIN) -> dict[str, object]:
+        # TF32 holds 8-bit and 16-bit keys exactly, and rounds queries no more than the model did.
         precision = "ieee" if self.data.dtype == torch.float32 or torch.version.hip else "tf32"
         sizes = {"SIZE": self.head_size, "BLOCK_D": max(triton.next_power_of_2(self.head_size), 16)}
         blocks = {"BLOCK_Q": BLOCK_Q if self.head_size <= 128 else BLOCK_Q // 4, "BLOCK_N": BLOCK_N}
-        return {"UNIT": self.unit, "PRECISION": precision, **sizes, **blocks}
+        kind = {"CODE": self.entry.code, "CAP": rules.cap}
+        return {"UNIT": self.unit, "PRECISION": precision, **sizes, **blocks, **kind}
 
     def moving_constants(self) -> dict[str, object]:
         blocks = {"BLOCK_W": triton.next_power_of_2(self.width), "BLOCK_ROWS": BLOCK_ROWS}
         return {"UNIT": self.unit, "WIDTH": self.width, **blocks}
 
-    def attention_sum(self, queries: Tensor, rows: Tensor, absent: Tensor | None) -> Tensor:
-        return self._attend(queries, rows, absent, None, None)
+    def attention_sum(
+        self, queries: Tensor, rows: Tensor, absent: Tensor | None, rules: Rules = PLAIN
+    ) -> Tensor:
+        return self._attend(queries, rows, absent, None, None, rules)
 
     def attention_votes(
-        self, queries: Tensor, rows: Tensor, absent: Tensor | None, seen: Tensor
+        self,
+        queries: Tensor,
+        rows: Tensor,
+        absent: Tensor | None,
+        seen: Tensor,
+        rules: Rules = PLAIN,
     ) -> tuple[Tensor, Tensor]:
         largest = queries.new_empty(rows.shape)
-        return self._attend(queries, rows, absent, seen.contiguous(), largest), largest
+        return self._attend(queries, rows, absent, seen.contiguous(), largest, rules), largest
 
     def _attend(
         self,
@@ -131,18 +145,21 @@ class TritonCache(PagedCache):
         absent: Tensor | None,
         seen: Tensor | None,
         largest: Tensor | None,
+        rules: Rules,
     ) -> Tensor:
         rows = (rows if absent is None else rows.masked_fill(absent, -1)).contiguous()
         (group, count, _), length = queries.shape[-3:], rows.shape[-1]
         heads, splits = rows.numel() // length, triton.cdiv(length, SPLIT)
         inputs, sizes = (self.data, rows, queries.contiguous()), (group * count, count, length)
-        constants = self.scoring_constants() | {"seen": seen}
+        constants = self.scoring_constants(rules) | {"seen": seen}
         partial = queries.new_empty(heads, splits, group * count)
         grid = (heads, splits, triton.cdiv(group * count, constants["BLOCK_Q"]))
         normalizers[grid](*inputs, partial, *sizes, SPLIT=SPLIT, **constants, num_stages=1)
-        out = queries.new_empty(rows.shape)
+        out, norms = queries.new_empty(rows.shape), partial.logsumexp(1)
+        if rules.sinks is not None:
+            norms = norms.view(queries.shape[:-1]).logaddexp(rules.sinks[..., None])
         column_sums[heads, triton.cdiv(length, BLOCK_N)](
-            *inputs, partial.logsumexp(1), out, *sizes, **constants, largest=largest, num_stages=1
+            *inputs, norms, out, *sizes, **constants, largest=largest, num_stages=1
         )
         return out.div_(group)
 

@@ -32,11 +32,12 @@ def score(layers: Layers, runs: Runs) -> None:
     if runs.given:
         return
     assert isinstance(cache, TritonCache)
-    constants = cache.scoring_constants() | {"num_stages": 1}
+    rules, constants = layers.rules, cache.scoring_constants(layers.rules) | {"num_stages": 1}
     queries = (store.data, layers.scales, store.recorded, store.unwritten)
+    read = (runs.votes, cache.data, *queries, rules.sinks, rules.factors)
     shape = (*sizes[:2], store.data.shape[2] // cache.kv_heads, store.data.stride(0))
-    triton_scores.attend[grid](*entries, runs.votes, cache.data, *queries, *shape, **constants)
-    scored = (runs.votes, runs.scores, runs.norms, cache.data, layers.metric)
+    triton_scores.attend[grid](*entries, *read, *shape, **constants)
+    scored = (runs.votes, runs.scores, runs.norms, cache.data, layers.metric, rules.factors)
     triton_scores.spread[grid](*entries, *scored, sizes[0], **constants)
 
 

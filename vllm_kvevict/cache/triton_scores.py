@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from vllm_kvevict.cache import columns as c
+from vllm_kvevict.cache.triton_entries import capped, load
 
 SIZES = ["per_task", "heads", "group", "page_size", "page_stride", "slot_stride", "layer_stride"]
 kernel = triton.jit(do_not_specialize=SIZES)
@@ -69,27 +70,24 @@ def expand(
 
 
 @triton.jit
-def _vectors(data, rows, real, UNIT: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr):
-    row, d = tl.load(rows, real, 0), tl.arange(0, BLOCK_D)[None, :]
-    return tl.load(data + row[:, None] * UNIT + d, real[:, None] & (d < SIZE), 0).to(tl.float32)
-
-
-@triton.jit
 def _logits(
     data, rows, positions, n, length, query, newest,
     UNIT: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, PRECISION: tl.constexpr,
+    CODE: tl.constexpr, CAP: tl.constexpr,
 ):  # fmt: skip
-    keys = _vectors(data, rows + n, n < length, UNIT, SIZE, BLOCK_D)
+    entries, d = data + tl.load(rows + n, n < length, 0) * UNIT, tl.arange(0, BLOCK_D)[None, :]
+    keys = load(entries, n < length, d, 0, SIZE, CODE).to(tl.float32)
     seen = tl.load(positions + n, n < length, c.TOP)[None, :] <= newest[:, None]
-    return tl.where(seen, tl.dot(query, tl.trans(keys), input_precision=PRECISION), -1e30)
+    logits = tl.dot(query, tl.trans(keys), input_precision=PRECISION)
+    return tl.where(seen, capped(logits, CAP), -1e30)
 
 
 @kernel
 def attend(
     table, runs, positions, rows, votes, data, queries, scales, recorded, unwritten,
-    per_task, heads, group, layer_stride,
+    sinks, factors, per_task, heads, group, layer_stride,
     UNIT: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_Q: tl.constexpr,
-    BLOCK_N: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_N: tl.constexpr, PRECISION: tl.constexpr, CODE: tl.constexpr, CAP: tl.constexpr,
 ):  # fmt: skip
     """Each entry's summed attention, as the group's mean, and its largest."""
     task, j, _, start, length = this_run(table, runs, per_task)
@@ -106,13 +104,18 @@ def attend(
         place += (j % heads * group + q % group) * SIZE
         query = tl.load(place[:, None] + d, used[:, None] & (d < SIZE), 0).to(tl.float32)
         query *= tl.load(scales + j // heads)
+        if factors is not None:
+            query *= tl.load(factors + 3 * j) * tl.load(factors + 3 * j + 1)
         newest = tl.where(used, tl.load(task + c.END) - count + q // group, -1).to(tl.int32)
         peak, total = tl.full([BLOCK_Q], -1e29, tl.float32), tl.zeros([BLOCK_Q], tl.float32)
+        if sinks is not None:
+            peak, total = tl.load(sinks + j * group + q % group), total + 1
         for at in range(0, length, BLOCK_N):
             n = at + tl.arange(0, BLOCK_N)
             logits = _logits(
-                data, rows, positions, n, length, query, newest, UNIT, SIZE, BLOCK_D, PRECISION
-            )
+                data, rows, positions, n, length, query, newest,
+                UNIT, SIZE, BLOCK_D, PRECISION, CODE, CAP,
+            )  # fmt: skip
             higher = tl.maximum(peak, tl.max(logits, 1))
             total = total * tl.exp(peak - higher) + tl.sum(tl.exp(logits - higher[:, None]), 1)
             peak = higher
@@ -120,8 +123,9 @@ def attend(
         for at in range(0, length, BLOCK_N):
             n = at + tl.arange(0, BLOCK_N)
             logits = _logits(
-                data, rows, positions, n, length, query, newest, UNIT, SIZE, BLOCK_D, PRECISION
-            )
+                data, rows, positions, n, length, query, newest,
+                UNIT, SIZE, BLOCK_D, PRECISION, CODE, CAP,
+            )  # fmt: skip
             weights = tl.exp(logits - peak[:, None]) * share[:, None]
             again = (n < length) & (first > 0)
             summed = tl.load(votes + 2 * n, again, 0) + tl.sum(weights, 0) / group
@@ -163,9 +167,9 @@ def _spilled(task, positions, votes, n, length):
 
 @kernel
 def spread(
-    table, runs, positions, rows, votes, scores, norms, data, metric, per_task,
+    table, runs, positions, rows, votes, scores, norms, data, metric, factors, per_task,
     UNIT: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_Q: tl.constexpr,
-    BLOCK_N: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_N: tl.constexpr, PRECISION: tl.constexpr, CODE: tl.constexpr, CAP: tl.constexpr,
 ):  # fmt: skip
     """From votes to scores. Those of `readahead` still lack their layer's mean value norm."""
     task, j, _, start, length = this_run(table, runs, per_task)
@@ -175,16 +179,18 @@ def spread(
         if tl.load(task + c.SCORER) == c.SNAPKV:
             score = _pooled(task, votes, n, length)
         else:
-            values = _vectors(data + SIZE, rows + start + n, n < length, UNIT, SIZE, BLOCK_D)
-            row, square = tl.load(rows + start + n, n < length, 0), tl.zeros([BLOCK_N], tl.float32)
+            entries = data + tl.load(rows + start + n, n < length, 0) * UNIT
+            values = load(entries, n < length, tl.arange(0, BLOCK_D)[None, :], 1, SIZE, CODE)
+            values, square = values.to(tl.float32), tl.zeros([BLOCK_N], tl.float32)
             d = tl.arange(0, BLOCK_D)[:, None]
             for first in range(0, SIZE, 32):
                 e = first + tl.arange(0, 32)[None, :]
                 part = tl.load(metric + (j * SIZE + d) * SIZE + e, (d < SIZE) & (e < SIZE), 0)
-                real = (n[:, None] < length) & (e < SIZE)
-                some = tl.load(data + SIZE + row[:, None] * UNIT + e, real, 0).to(tl.float32)
+                some = load(entries, n < length, e, 1, SIZE, CODE).to(tl.float32)
                 square += tl.sum(tl.dot(values, part, input_precision=PRECISION) * some, 1)
             norm = tl.sqrt(tl.maximum(square, 0))
+            if factors is not None:
+                norm *= tl.load(factors + 3 * j + 2)
             total += norm
             score = _spilled(task, positions + start, votes, n, length) * norm
         tl.store(scores + start + n, score, n < length)

@@ -6,6 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_kvevict.cache.paged import PagedCache
+from vllm_kvevict.cache.rules import PLAIN, Rules
+from vllm_kvevict.cache.triton_entries import capped, load
 
 
 @triton.jit(do_not_specialize=["layer"])
@@ -15,7 +17,7 @@ def uneven_attention(
     page_stride, slot_stride,
     UNIT: tl.constexpr, PAGE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
     SIZE: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr,
-    columns=None,
+    columns=None, sinks=None, factors=None, CODE: tl.constexpr = 0, CAP: tl.constexpr = 0,
 ):  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     added = tl.load(tokens + 3 * tokens_stride + token)
@@ -40,6 +42,11 @@ def uneven_attention(
     peak = tl.full([BLOCK_G], float("-inf"), tl.float32)
     total = tl.zeros([BLOCK_G], tl.float32)
     sums = tl.zeros([BLOCK_G, BLOCK_D], tl.float32)
+    if sinks is not None:
+        member = tl.arange(0, BLOCK_G)
+        peak, total = tl.load(sinks + own * GROUP + member, member < GROUP, 0), total + 1
+    if factors is not None:
+        scale *= tl.load(factors + 3 * own) * tl.load(factors + 3 * own + 1)
     for first in range(0, prefix + count + added, BLOCK_N):
         i = first + tl.arange(0, BLOCK_N) - prefix
         real, noted = i < count + added, (i < count) & (listed != 0)
@@ -53,15 +60,17 @@ def uneven_attention(
         page = tl.load(table + column, real & ~noted, 0).to(tl.int64)
         row = tl.load(origins + host, real, 0) + page * page_stride + slot % PAGE * slot_stride
         row = tl.where(noted, tl.load(listed.to(tl.pointer_type(tl.int64)) + start + i, noted), row)
-        entry, inside = data + row[:, None] * UNIT + d, real[:, None] & (d < SIZE)
-        logits = tl.dot(q, tl.trans(tl.load(entry, inside, 0)), input_precision="ieee") * scale
+        keys = load(data + row * UNIT, real, d, 0, SIZE, CODE).to(q.dtype)
+        logits = capped(tl.dot(q, tl.trans(keys), input_precision="ieee") * scale, CAP)
         logits = tl.where(real[None, :], logits, float("-inf"))
         higher = tl.maximum(peak, tl.max(logits, 1))
         weights, shrink = tl.exp(logits - higher[:, None]), tl.exp(peak - higher)
-        values = tl.load(entry + SIZE, inside, 0)
+        values = load(data + row * UNIT, real, d, 1, SIZE, CODE).to(q.dtype)
         sums *= shrink[:, None]
         sums += tl.dot(weights.to(values.dtype), values, input_precision="ieee")
         peak, total = higher, total * shrink + tl.sum(weights, 1)
+    if factors is not None:
+        sums *= tl.load(factors + 3 * own + 2)
     tl.store(
         out + token * out_stride + (head * GROUP + g) * SIZE + d, sums / total[:, None], wanted
     )
@@ -77,6 +86,7 @@ def attend(
     scale: float,
     out: Tensor,
     columns: Tensor | None = None,
+    rules: Rules = PLAIN,
 ) -> None:
     group = query.shape[1] // cache.kv_heads
     uneven_attention[len(query), cache.kv_heads](
@@ -86,4 +96,5 @@ def attend(
         UNIT=cache.unit, PAGE=cache.page_size, HEADS=cache.kv_heads, GROUP=group,
         SIZE=cache.head_size, BLOCK_G=max(triton.next_power_of_2(group), 16),
         BLOCK_D=max(triton.next_power_of_2(cache.head_size), 16), BLOCK_N=32, columns=columns,
+        sinks=rules.sinks, factors=rules.factors, CODE=cache.entry.code, CAP=rules.cap,
     )  # fmt: skip

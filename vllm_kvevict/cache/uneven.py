@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from vllm_kvevict.cache.paged import PagedCache
+from vllm_kvevict.cache.rules import PLAIN, Rules
 
 
 class UnevenAttention:
@@ -31,6 +32,7 @@ class UnevenAttention:
         self.columns: Tensor | None = None
         """`[layers]`: where each layer's pages begin in a row of the table, if layers differ.
         An extent may lie in another layer's slots, and so in another cache group's pages."""
+        self.rules: Rules = PLAIN
 
     def assign(self, request: int, positions: Tensor) -> None:
         """From `Selection.positions`, for a request with no prefix."""
@@ -51,7 +53,16 @@ class UnevenAttention:
         from vllm_kvevict.cache import triton_uneven
 
         triton_uneven.attend(
-            cache, layer, table, self.extents, self.tokens, query, scale, out, self.columns
+            cache,
+            layer,
+            table,
+            self.extents,
+            self.tokens,
+            query,
+            scale,
+            out,
+            self.columns,
+            self.rules,
         )
 
 

@@ -12,11 +12,15 @@ from vllm_kvevict import policies
 from vllm_kvevict.cache.columns import GIVEN
 from vllm_kvevict.cache.paged import PagedCache
 from vllm_kvevict.cache.queries import MISSED
+from vllm_kvevict.cache.rules import PLAIN, Rules
 from vllm_kvevict.cut import placement, table
 from vllm_kvevict.cut.fused import Fused, Observer
 from vllm_kvevict.cut.selection import Selection, select
 from vllm_kvevict.cut.state import PagedTask, Pages
 from vllm_kvevict.policies import Entries
+
+Prepare = Callable[[slice, Tensor], Tensor]
+"""From some layers' queries, as `QueryStore.read` gives them, to `Entries.queries`."""
 
 
 @dataclass
@@ -31,6 +35,9 @@ class Compactor:
     observers: list[Observer] = field(default_factory=list)
     fused: Fused | None = None
     """Selects and moves in torch's place, and scores for the policies that it knows."""
+    rules: Rules = PLAIN
+    group: int = 0
+    """The query heads of a KV head, if `output_metric` has not that many."""
 
     def __post_init__(self) -> None:
         self._groups = self.upload(self.layer_groups)
@@ -64,7 +71,9 @@ class Compactor:
 
     def _floats_to_score(self, task: PagedTask) -> int:
         """The size of one layer's keys, or of its queries if those are more."""
-        queries = task.query_rows and len(task.query_rows) * self.output_metric.shape[2]
+        queries = task.query_rows and len(task.query_rows) * (
+            self.group or self.output_metric.shape[2]
+        )
         return max(task.longest_head, queries or 0) * self.cache.kv_heads * self.cache.head_size
 
 
@@ -76,15 +85,15 @@ class Accumulator:
         self.batch, self.memory = _Batch(owner, [task]), list[Tensor]()
         self.from_step = count - len(task.query_rows)
 
-    def __call__(self, layer: int, queries: Tensor, scale: float) -> None:
+    def __call__(self, layer: int, queries: Tensor, prepare: Prepare) -> None:
         """`queries` are `[tokens, heads, head_size]`, and their keys are in the cache."""
         whole, cache = self.batch._entries(slice(layer, layer + 1), 0), self.batch.cache
         accumulate, memory = policies.get(self.batch.task.held.plan.policy).accumulate, whole.memory
         earlier, end = whole.queries, whole.rows.shape[-1] - self.from_step
         assert memory is not None
         for some in queries[-self.from_step :].split(max(cache.tile_size // queries[0].numel(), 1)):
-            new = (some.float() * scale).transpose(0, 1).unflatten(0, (cache.kv_heads, -1))
-            end, asking = end + len(some), torch.cat([earlier, new[None, None]], -2)
+            new = prepare(slice(layer, layer + 1), some.transpose(0, 1)[None, None])
+            end, asking = end + len(some), torch.cat([earlier, new], -2)
             parts = {"positions": whole.positions, "rows": whole.rows, "memory": memory}
             so_far = {name: part[..., :end] for name, part in parts.items()}
             memory[..., :end] = accumulate(replace(whole, queries=asking, **so_far))  # type: ignore[arg-type]
@@ -229,6 +238,7 @@ class _Batch:
             sum_over_ranks=self.owner.sum_over_ranks,
             cache=self.cache,
             rows=rows,
+            rules=self.owner.rules[layers],
             **dict(zip(("prefixes", "prompt_tokens", "remembered"), self.context, strict=True)),
         )
 

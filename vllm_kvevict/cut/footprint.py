@@ -58,6 +58,8 @@ class Footprint:
     max_model_len: int
     uneven: bool
     demand: Demand
+    query_size: int = 0
+    """Of a recorded query, if that is not `head_size`."""
 
     @property
     def token_bytes(self) -> int:
@@ -70,7 +72,7 @@ class Footprint:
     def query_bytes(self, pool_tokens: int) -> int:
         demand = self.demand
         rows = demand.num_rings(pool_tokens) * demand.window + demand.spill_rows(pool_tokens) + 1
-        return rows * self.layers * self.heads * self.head_size * self.itemsize
+        return rows * self.layers * self.heads * (self.query_size or self.head_size) * self.itemsize
 
     def scratch_bytes(self, pool_tokens: int) -> int:
         """What the dearest cut needs while it runs. `benchmarks.memory` counts real ones."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vllm_kvevict.cache.paged import PagedCache
 from vllm_kvevict.cache.queries import QueryStore
+from vllm_kvevict.cache.rules import QUERY, Rules
 from vllm_kvevict.cache.runs import Kernels, Layers
 from vllm_kvevict.cut.compaction import Compactor
 from vllm_kvevict.cut.fused import Fused
@@ -29,26 +30,29 @@ LEAST_AGREEMENT = 0.95
 
 def _fused(kernels: Kernels, compactor: Compactor, store: QueryStore, scales: Tensor) -> Fused:
     metric, groups = compactor.output_metric.mean(2), compactor.upload(compactor.layer_groups)
-    return Fused(kernels, Layers(compactor.cache, store, scales, groups, kernels.arrange(metric)))
+    layers = Layers(
+        compactor.cache, store, scales, groups, kernels.arrange(metric), compactor.rules
+    )
+    return Fused(kernels, layers)
 
 
 def _survivors(
-    kernels: Kernels | None, like: PagedCache, group: int, dtype: torch.dtype
+    kernels: Kernels | None, like: PagedCache, group: int, dtype: torch.dtype, rules: Rules
 ) -> list[set[tuple[float, ...]]]:
     """After two cuts in a small random pool: each one's head, position and what its row holds."""
     device, size, generator = like.device, like.head_size, torch.Generator().manual_seed(0)
-    shape = (len(PLANS) * PAGES, HEADS, PAGE, like.width)
-    # The offset gives this pool the real one's unit, for which the kernels are specialized.
-    flat = torch.randn(like.unit + torch.Size(shape).numel(), generator=generator).to(like.data)
-    cache = (type(like) if kernels else PagedCache)([flat[like.unit :].view(shape)])
+    pool = like.sample(len(PLANS) * PAGES * HEADS * PAGE, generator)
+    kind = type(like) if kernels else PagedCache
+    cache = kind([pool.view(-1, HEADS, PAGE, like.width)], like.entry)
     store = QueryStore((1, HEADS * group, size), 1, PLAN.num_queries, 0, 1, dtype, device)
     store.data.copy_(torch.randn(store.data.shape, generator=generator))
     scales, metric = torch.full((1,), size**-0.5, device=device), torch.eye(size, device=device) + 1
     compactor = Compactor(
         cache,
         [0],
-        lambda layers, rows: store.scaled(layers, rows, scales, HEADS),
+        lambda layers, rows: rules.restore(store.scaled(layers, rows, scales, HEADS), QUERY, 3),
         metric.expand(1, HEADS, group, size, size),
+        rules=rules,
     )
     compactor.fused = _fused(kernels, compactor, store, scales) if kernels else None
     helds, queries = list(map(Held, PLANS)), range(PLAN.num_queries)
@@ -62,7 +66,7 @@ def _survivors(
     for held in helds:
         assert held.positions is not None and held.rows is not None
         real = held.positions >= 0
-        parts = (real.nonzero()[:, 1], held.positions[real], cache.data[held.rows[real], -1])
+        parts = (real.nonzero()[:, 1], held.positions[real], cache.data[held.rows[real], 0])
         found.append(set(zip(*(part.tolist() for part in parts), strict=True)))
     return found
 
@@ -74,7 +78,8 @@ def fuse(compactor: Compactor, store: QueryStore, scales: Tensor) -> Fused | Non
         return None
     try:
         kernels = cast(Kernels, importlib.import_module(f"vllm_kvevict.cache.{name}"))
-        shape = (like, store.data.shape[2] // like.kv_heads, store.data.dtype)
+        group, rules = store.data.shape[2] // like.kv_heads, compactor.rules.made_up(HEADS)
+        shape = (like, group, store.data.dtype, rules)
         for ours, true in zip(_survivors(kernels, *shape), _survivors(None, *shape), strict=True):
             if len(ours) != len(true) or len(ours & true) < LEAST_AGREEMENT * len(true):
                 raise ArithmeticError(f"they keep {len(ours & true)} of torch's {len(true)}")

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
@@ -29,6 +30,18 @@ def on_cpu() -> bool:
     return current_platform.uses_standalone_cpu_model_runner() or current_platform.is_cpu()
 
 
+def _only_even(config: VllmConfig) -> str | None:
+    """What keeps this engine from uneven counts, if anything does."""
+    model = config.model_config
+    reasons = {
+        "on vLLM's own CPU build: its keys are packed": current_platform.is_cpu(),
+        "under MLA: it has one KV head": model.use_mla,
+        "in layers that share a cache": getattr(model.hf_text_config, "num_kv_shared_layers", 0),
+        "under fuse_attn_quant": config.compilation_config.pass_config.fuse_attn_quant,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
 def server_settings(config: VllmConfig) -> ServerSettings:
     """The operator's settings, with the defaults that depend on the device filled in."""
     assert isinstance(config.additional_config, dict)
@@ -36,7 +49,7 @@ def server_settings(config: VllmConfig) -> ServerSettings:
     # Under CUDA graphs, the uneven kernel is launched for every batch, whether needed or not.
     named = (each.policy for each in (server.defaults, *(server.presets or {}).values()))
     needed = any(name and name != policies.NONE and policies.get(name).uneven for name in named)
-    wanted = (on_cpu() or needed) and not current_platform.is_cpu()
+    wanted = needed or (on_cpu() and not _only_even(config))
     uneven = wanted if server.uneven is None else server.uneven
     max_window = server.max_window or (64 if on_cpu() else 32)
     return replace(server, uneven=uneven, max_window=max_window)
@@ -69,6 +82,7 @@ def limits(config: VllmConfig, server: ServerSettings) -> Limits:
         max_window=server.max_window or 0,
         uneven=bool(server.uneven),
         pipeline_parallel=config.parallel_config.pipeline_parallel_size > 1,
+        latent=config.model_config.use_mla,
     )
 
 
@@ -93,9 +107,21 @@ def refuse(feature: str, remedy: str) -> ValueError:
 OTHER_MODEL = "Serve this model without kvevict"
 
 
+def cache_types() -> dict[str, torch.dtype | None]:
+    """The values of `--kv-cache-dtype` that can be scored, with their elements' type."""
+    fp8 = current_platform.fp8_dtype()
+    return {
+        "auto": None,
+        "float16": torch.float16,
+        "bfloat16": torch.bfloat16,
+        **dict.fromkeys(("fp8", "fp8_e4m3", "fp8_per_token_head"), fp8),
+        "fp8_e5m2": torch.float8_e5m2,
+        "int8_per_token_head": torch.int8,
+    }
+
+
 def check_features(config: VllmConfig) -> None:
     model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
-    plain_dtypes = ("auto", "float16", "bfloat16")
     for used, feature, remedy in (
         (
             config.speculative_config,
@@ -108,9 +134,9 @@ def check_features(config: VllmConfig) -> None:
             "Remove --kv-transfer-config and --kv-offloading-size",
         ),
         (
-            cache.cache_dtype not in plain_dtypes,
-            f"a {cache.cache_dtype} KV cache: quantized keys cannot be scored",
-            "Set --kv-cache-dtype to auto, float16 or bfloat16",
+            cache.cache_dtype not in cache_types(),
+            f"a {cache.cache_dtype} KV cache: its entries cannot be decoded",
+            f"Set --kv-cache-dtype to one of {', '.join(cache_types())}",
         ),
         (
             parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
@@ -143,16 +169,20 @@ def check_features(config: VllmConfig) -> None:
             "Unset VLLM_USE_RUST_FRONTEND",
         ),
         (
-            server_settings(config).uneven and current_platform.is_cpu(),
-            "uneven counts on vLLM's own CPU build: its keys are packed",
-            "Remove --kv-uneven",
+            server_settings(config).uneven and _only_even(config),
+            f"uneven counts {_only_even(config)}",
+            "Remove --kv-uneven, and name no uneven policy in the defaults or presets",
         ),
         (
             server_settings(config).shadow_rate and model.logprobs_mode != "raw_logprobs",
             "shadow scoring on anything but raw log-probabilities",
             "Remove --logprobs-mode or --kv-shadow-rate",
         ),
-        (model.use_mla, "MLA: its cache has no keys for each head", OTHER_MODEL),
+        (
+            model.use_mla and hasattr(model.hf_text_config, "index_topk"),
+            "sparse MLA: its indexer has a second cache",
+            OTHER_MODEL,
+        ),
         (model.is_encoder_decoder, "encoder-decoder models", OTHER_MODEL),
         (model.is_diffusion, "diffusion models", OTHER_MODEL),
         (model.runner_type != "generate", "pooling models: they keep no cache", OTHER_MODEL),

@@ -30,6 +30,8 @@ class Limits:
     max_window: int
     uneven: bool
     pipeline_parallel: bool = False
+    latent: bool = False
+    """Whether the model has MLA."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def plan_request(
         _require_room(prompt.max_tokens, prompt, limits, None, asked)
         return None
 
-    policy = _policy(settings.policy or DEFAULT_POLICY, limits)
+    policy = runnable(settings.policy or DEFAULT_POLICY, limits)
     nominal = capacity
     capacity, protection = protect(asked, settings, nominal, server.max_capacity, prompt)
     window = (
@@ -179,7 +181,8 @@ def _capacity(asked: Settings, settings: Settings, limit: int | None, prompt: Pr
     return capacity and min(capacity, limit or capacity)
 
 
-def _policy(name: str, limits: Limits) -> Policy:
+def runnable(name: str, limits: Limits) -> Policy:
+    """The named policy, or an error that says why this engine cannot run it."""
     policy = policies.get(name)
     if policy.uneven and not limits.uneven:
         other = f". {name}-even does not" if f"{name}-even" in policies.registry() else ""
@@ -187,6 +190,8 @@ def _policy(name: str, limits: Limits) -> Policy:
     if policy.across_layers and not policy.by_stage and limits.pipeline_parallel:
         problem = "moves entries between layers, so it needs --pipeline-parallel-size 1"
         raise bad_value("kv_policy", name, problem)
+    if policy.per_head_metric and limits.latent:
+        raise bad_value("kv_policy", name, "needs each head's own values, which MLA does not store")
     return policy
 
 

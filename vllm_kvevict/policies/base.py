@@ -40,6 +40,8 @@ class Policy(ABC):
     """Whether `counts` may do that among the layers of one pipeline stage alone."""
     carries: ClassVar[bool] = False
     """Whether `carry` takes something of the scores from cut to cut. Not with `history`."""
+    per_head_metric: ClassVar[bool] = False
+    """Whether `score` needs each query head's `Entries.output_metric`, which MLA lacks."""
 
     def default_window(self, capacity: int) -> int:
         """`window`, unless it depends on the capacity."""

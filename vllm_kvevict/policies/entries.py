@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_kvevict.cache.paged import PagedCache
+from vllm_kvevict.cache.rules import KEY, PLAIN, VALUE, Rules
 
 
 @dataclass
@@ -33,7 +34,8 @@ class Entries:
     padded: bool
     """Whether `positions` may hold -1."""
     output_metric: Tensor
-    """`[layers, kv_heads, group, head_size, head_size]`: `W.T @ W` of the output projection."""
+    """`[layers, kv_heads, group, head_size, head_size]`: `W.T @ W` of the output projection.
+    Under MLA a value is the latent, and a group of one holds the mean over the heads."""
     sum_over_ranks: Callable[[Tensor], Tensor]
     """Adds a tensor up over the tensor-parallel ranks, which each hold some of the heads."""
     cache: PagedCache
@@ -45,16 +47,17 @@ class Entries:
     """Likewise, the prompt's length."""
     remembered: Tensor | None = None
     """Likewise, how many positions had been computed when `carry` last ran, or 0."""
+    rules: Rules = PLAIN
 
     @cached_property
     def keys(self) -> Tensor:
         """`[..., tokens, head_size]`, already rotated."""
-        return self.cache.keys(self.rows).float()
+        return self.rules.restore(self.cache.keys(self.rows).float(), KEY, 2)
 
     @cached_property
     def values(self) -> Tensor:
         """`[..., tokens, head_size]`"""
-        return self.cache.values(self.rows).float()
+        return self.rules.restore(self.cache.values(self.rows).float(), VALUE, 2)
 
     @property
     def num_queries(self) -> int:
@@ -65,13 +68,17 @@ class Entries:
     def _absent(self) -> Tensor | None:
         return self.positions < 0 if self.padded else None
 
+    @property
+    def _for_stored_keys(self) -> Tensor:
+        return self.rules.restore(self.queries, KEY, 3)
+
     def attention(self) -> Iterator[tuple[int, Tensor]]:
         """Exact attention in tiles: a first query's index, and `[..., group, tile, tokens]`."""
-        return self.cache.attention(self.queries, self.keys, self._absent)
+        return self.cache.attention(self.queries, self.keys, self._absent, None, self.rules)
 
     def attention_sum(self) -> Tensor:
         """`[..., tokens]`: attention summed over the queries and averaged over the group."""
-        return self.cache.attention_sum(self.queries, self.rows, self._absent)
+        return self.cache.attention_sum(self._for_stored_keys, self.rows, self._absent, self.rules)
 
     def attention_votes(self) -> tuple[Tensor, Tensor]:
         """`attention_sum`, and the largest weight that any query of the group gives each entry.
@@ -81,8 +88,10 @@ class Entries:
         ages = torch.arange(self.num_queries - 1, -1, -1, device=self.positions.device)
         positions = self.positions.contiguous()
         seen = torch.searchsorted(positions, positions[..., -1:] - ages, right=True)
-        return self.cache.attention_votes(self.queries, self.rows, self._absent, seen)
+        queries = self._for_stored_keys
+        return self.cache.attention_votes(queries, self.rows, self._absent, seen, self.rules)
 
     def value_norms(self) -> Tensor:
         """`[..., tokens]`: each value's length once projected, as the group's root mean square."""
-        return self.cache.value_norms(self.rows, self._absent, self.output_metric.mean(2))
+        norms = self.cache.value_norms(self.rows, self._absent, self.output_metric.mean(2))
+        return self.rules.restore(norms, VALUE, 1)

@@ -18,6 +18,7 @@ class ReSTKV(Policy):
     summary = "those whose removal would change the layer's output most"
     window = 32
     pool = 17
+    per_head_metric = True
 
     def num_queries(self, window: int) -> int:
         return max(window, 1)

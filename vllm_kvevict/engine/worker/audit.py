@@ -2,22 +2,25 @@
 
 It notes what each cut kept. A request's tokens are then read again as one plain prompt, with
 torch's attention over unpaged keys in place of the backend's, and the evicted keys masked.
+A quantized cache's rounding is repeated in torch.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.config import CUDAGraphMode
 from vllm.platforms import current_platform
 
 from vllm_kvevict.cut.selection import Selection
 from vllm_kvevict.cut.state import PagedTask
 from vllm_kvevict.engine.patches import wrap_one
+from vllm_kvevict.engine.worker.bank import Bank
 from vllm_kvevict.engine.worker.evictor import Evictor
+from vllm_kvevict.engine.worker.kinds import Forward, Kind, kind_of
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
@@ -46,6 +49,24 @@ class Audit:
             wrap_one(graphs, "CudaGraphManager.dispatch", self._dispatch)
         evictor.cutter.compactor.observers.append(self._note_cut)
         evictor.observers.append(self._replace_attention)
+        for layer in evictor.sharing.values():
+            if not layer.is_draft_layer:
+                self._watch_sharing(kind_of(layer))
+
+    def _watch_sharing(self, kind: Kind) -> None:
+        """It attends to its owner's entries, through its owner's masks."""
+        owner = list(self.evictor.layers).index(kind.layer.kv_sharing_target_layer_name)
+        bank = Bank(nn.Module(), {kind.layer.layer_name: kind.layer}, self.evictor.runner.device)
+
+        def forward(
+            attend: Forward, layer: object, query: Tensor, *args: Any, **kwargs: Any
+        ) -> Tensor:
+            result = attend(layer, query, *args, **kwargs)
+            if self.replayed is not None:
+                self._attend(bank, 0, owner, query, kwargs["output"])
+            return result
+
+        kind.hook(forward)
 
     def _dispatch(
         self,
@@ -75,22 +96,26 @@ class Audit:
         self, index: int, query: Tensor, key: Tensor, value: Tensor, output: Tensor
     ) -> None:
         if self.replayed is not None:
-            count = self.evictor.num_tokens
-            self.seen[index].append(tuple(t[:count].float().clone() for t in (query, key, value)))
-            output[:count] = self._attend(index)[-count:]
+            bank, count = self.evictor.bank, self.evictor.num_tokens
+            numbers = bank.kinds[index].join(key[:count], value[:count]).float()
+            self.seen[index].append((query[:count].float().clone(), numbers))
+            self._attend(bank, index, index, query, output)
 
-    def _attend(self, index: int) -> Tensor:
-        q, k, v = (
-            torch.cat(parts).transpose(0, 1) for parts in zip(*self.seen[index], strict=True)
-        )
-        kv_heads, length, _ = k.shape
+    def _attend(self, bank: Bank, index: int, owner: int, query: Tensor, output: Tensor) -> None:
+        """For that layer of the bank, which reads the entries of the evicting layer `owner`."""
+        numbers = torch.cat([numbers for _, numbers in self.seen[owner]]).transpose(0, 1)
+        keys, values = self.evictor.bank.as_stored(owner, numbers)
+        (kv_heads, length, _), count = keys.shape, self.evictor.num_tokens
         visible = torch.ones(kv_heads, length, length, dtype=torch.bool).tril()
         for cut in self.replayed or ():
-            for head, kept in enumerate(cut.kept[index]):
+            for head, kept in enumerate(cut.kept[owner]):
                 evicted = torch.ones(cut.at, dtype=torch.bool)
                 evicted[kept[kept >= 0]] = False
                 visible[head, cut.at :, : cut.at] &= ~evicted[:length]
-        return self.evictor.rules[index].attend(q, k, v, visible).transpose(0, 1)
+        queries = bank.prepare(slice(index, index + 1), query[:count].transpose(0, 1)[None, None])
+        found = bank.rules[index].attend(queries[0, 0], keys, values, visible[:, -count:])
+        found = bank.kinds[index].expand(found.flatten(0, 1))
+        output[:count] = found.transpose(0, 1).reshape_as(output[:count])
 
     def describe(self) -> dict[str, object]:
         """What this worker has run with."""
@@ -100,6 +125,7 @@ class Audit:
             "device": current_platform.get_device_name(),
             "backends": " and ".join(sorted(backends)),
             "kernels": type(evictor.cache).__name__,
+            "format": next(iter(evictor.layers.values())).kv_cache_dtype,
             "block_size": evictor.cutter.block_size,
             "extensible": bool(evictor.config.cache_config.enable_extensible_kv_cache),
             "graphs": evictor.config.compilation_config.cudagraph_mode.name,

@@ -6,23 +6,21 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
-from vllm.distributed import tensor_model_parallel_all_reduce
-from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from vllm_kvevict import _compat
-from vllm_kvevict.cache.queries import QueryStore
 from vllm_kvevict.cache.uneven import CpuUnevenAttention, UnevenAttention
-from vllm_kvevict.cut.compaction import Accumulator, Compactor
-from vllm_kvevict.cut.selfcheck import fuse
+from vllm_kvevict.cut.compaction import Accumulator
 from vllm_kvevict.cut.state import Held
 from vllm_kvevict.engine.config import evicting_groups, on_cpu, refuse, server_settings, tokens_in
 from vllm_kvevict.engine.messages import Step, step_of
 from vllm_kvevict.engine.patches import wrap_one
-from vllm_kvevict.engine.worker import layers as inspect_layers
 from vllm_kvevict.engine.worker.addressing import Addressing
+from vllm_kvevict.engine.worker.bank import Bank
 from vllm_kvevict.engine.worker.batch import Batch
 from vllm_kvevict.engine.worker.cutter import Cutter
+from vllm_kvevict.engine.worker.kinds import Layer, kind_of
+from vllm_kvevict.engine.worker.layers import sharing_layers
 from vllm_kvevict.engine.worker.memory import footprint_of
 from vllm_kvevict.engine.worker.proof import prove_lengths
 from vllm_kvevict.engine.worker.recorder import Recorder
@@ -43,23 +41,22 @@ class Evictor:
     """A step is `begin`, the runner's forward pass and sampling, then `finish`."""
 
     def __init__(
-        self, config: VllmConfig, runner: "GPUModelRunner", layers: dict[str, Attention]
+        self, config: VllmConfig, runner: "GPUModelRunner", layers: dict[str, Layer]
     ) -> None:
         self.config, self.runner, self.layers = config, runner, layers
         device, self._seats = runner.device, config.scheduler_config.max_num_seqs
         self._max_tokens = config.scheduler_config.max_num_batched_tokens
-        self.shape = inspect_layers.shape_of(next(iter(layers.values())))
-        self.rules = [inspect_layers.rule_of(layer) for layer in layers.values()]
-        self.scales = torch.tensor([rule.scale for rule in self.rules], device=device)
-        self.output_metric = inspect_layers.output_metric(runner.get_model(), layers, device)
-        self.footprint = footprint_of(config, layers)
+        self.bank = Bank(runner.get_model(), layers, device)
+        self.shape, self.footprint = self.bank.shape, footprint_of(config, layers)
+        self.sharing = sharing_layers(config, layers)
         self.uneven = None
         if server_settings(config).uneven:
-            if not inspect_layers.format_of(next(iter(layers.values()))).compiled:
-                raise refuse("uneven counts in this KV cache's format", "Add --no-kv-uneven")
+            if self.sharing:
+                raise refuse("uneven counts in layers that share a cache", "Add --no-kv-uneven")
             kind = CpuUnevenAttention if on_cpu() else UnevenAttention
             heads = (self._seats, len(layers), self.shape.kv_heads)
             self.uneven = kind(heads, self._max_tokens, device)
+            self.uneven.rules = self.bank.rules
         self.addressing = Addressing(self._seats, self._max_tokens, self.uneven, device)
         self.observers: list[AttentionObserver] = []
         self.live: list[tuple[slice, Accumulator]] = []
@@ -83,46 +80,30 @@ class Evictor:
         # Python does not run when a graph replays, so a captured pass cannot skip anything.
         uncompiled = compilation.mode == CompilationMode.NONE
         self.captured = not uncompiled or compilation.cudagraph_mode != CUDAGraphMode.NONE
-        self.cache = inspect_layers.cache_of(self.layers)
-        self.recorder = Recorder(self._query_store(tokens_in(pool)), self._seats)
-        compactor = Compactor(
-            self.cache,
-            [self.group_ids.index(group.kv_cache_group_id) for group in by_layer],
-            self._read_queries,
-            self.output_metric,
-            tensor_model_parallel_all_reduce,
+        bank, layer_groups = (
+            self.bank,
+            [self.group_ids.index(g.kv_cache_group_id) for g in by_layer],
         )
-        compactor.fused = fuse(compactor, self.recorder.queries, self.scales)
-        self.cutter = Cutter(compactor, pool.kv_cache_groups[self.group_ids[0]].block_size)
+        bank.attach(layer_groups, self.footprint.demand, tokens_in(pool), self._max_tokens)
+        self.cache, self.recorder = bank.cache, Recorder(bank.queries, self._seats)
+        self.cutter = Cutter(bank.compactor, pool.kv_cache_groups[self.group_ids[0]].block_size)
         for group in groups:
             self._hook_builder(group)
         self.addressing.join_tables(by_layer)
-        for index, (layer, group) in enumerate(zip(self.layers.values(), by_layer, strict=True)):
-            plain = layer.impl.forward
-            wrap_one(layer.impl, "AttentionImpl.forward", self._forward_for(index, group))
-            self._forwards.append((layer.impl, plain, layer.impl.forward))
-            if hasattr(layer.impl, "query_sink") and layer.dtype == torch.float32:
-                store = self.recorder.queries
-                layer.impl.query_sink = store.data[index].numpy(), store.destinations.numpy()
+        for index, (kind, group) in enumerate(zip(bank.kinds, by_layer, strict=True)):
+            impl, plain = kind.layer.impl, getattr(kind.layer.impl, "forward", None)
+            kind.hook(self._forward_for(index, group))
+            if not self.captured and "forward" in vars(impl):
+                self._forwards.append((impl, plain, impl.forward))
+            if hasattr(impl, "query_sink") and bank.dtype == torch.float32:
+                impl.query_sink = (
+                    bank.queries.data[index].numpy(),
+                    bank.queries.destinations.numpy(),
+                )
         wrap_one(self.runner, "GPUModelRunner.prepare_attn", self._prepare)
         if not on_cpu():  # where weights are repacked
             wrap_one(self.runner, "GPUModelRunner.on_target_weights_replaced", self._follow_weights)
         self.addressing.attending = True  # in warm-up, so that the uneven kernel is compiled
-
-    def _query_store(self, pool_tokens: int) -> QueryStore:
-        demand = self.footprint.demand
-        return QueryStore(
-            (len(self.layers), self.shape.heads, self.shape.head_size),
-            demand.num_rings(pool_tokens),
-            demand.window,
-            demand.spill_rows(pool_tokens),
-            self._max_tokens,
-            next(iter(self.layers.values())).dtype,
-            self.runner.device,
-        )
-
-    def _read_queries(self, layers: slice, rows: Tensor) -> Tensor:
-        return self.recorder.queries.scaled(layers, rows, self.scales, self.shape.kv_heads)
 
     def _hook_builder(self, group: "AttentionGroup") -> None:
         builder, lengths = group.get_metadata_builder(), self.addressing.lengths
@@ -146,6 +127,7 @@ class Evictor:
             self.addressing.note_table(group, common.block_table_tensor)
             return lengths.physical(group, common)
 
+        layer = self.config.compilation_config.static_forward_context[group.layer_names[0]]
         lengths.add_builder(group)
         wrap_one(builder, "AttentionMetadataBuilder.build", build)
         wrap_one(builder, "AttentionMetadataBuilder.build_for_cudagraph_capture", capture)
@@ -154,16 +136,16 @@ class Evictor:
             self.runner.block_tables.get_dummy_block_tables(1)[group.kv_cache_group_id],
             lengths.shortened,
             graphs=self.config.compilation_config.cudagraph_mode.has_full_cudagraphs(),
-            composite=len(self.layers[group.layer_names[0]].impl.get_impl_variants()) > 1,
+            composite=len(kind_of(layer).variants) > 1,
         )
 
     def _forward_for(self, index: int, group: "AttentionGroup") -> Callable[..., Tensor]:
-        recorder, addressing, scale = self.recorder, self.addressing, self.rules[index].scale
-        impl = list(self.layers.values())[index].impl
+        recorder, addressing, bank = self.recorder, self.addressing, self.bank
+        impl, scale = bank.kinds[index].layer.impl, bank.kinds[index].scale
 
         def forward(
             attend: Callable[..., Tensor],
-            layer: Attention,
+            layer: Layer,
             query: Tensor,
             key: Tensor,
             value: Tensor,
@@ -172,8 +154,9 @@ class Evictor:
             output: Tensor,
             **kwargs: object,
         ) -> Tensor:
+            wide = query.to(bank.dtype)  # a backend may take its queries in fp8
             if self.captured or (recorder.recording and not getattr(impl, "stores_queries", False)):
-                recorder.queries.record(index, query)
+                recorder.queries.record(index, wide)
             result = output
             if self.captured or not addressing.all_uneven:
                 result = attend(layer, query, key, value, kv_cache, attn_metadata, output, **kwargs)
@@ -181,11 +164,11 @@ class Evictor:
                 return result
             if self.uneven and (addressing.attending or self.captured):
                 table = addressing.uneven_table(group)
-                self.uneven.attend(self.cache, index, table, query, scale, output)
+                self.uneven.attend(self.cache, index, table, wide, scale, output)
             for tokens, accumulate in self.live:
-                accumulate(index, query[tokens], scale)
+                accumulate(index, wide[tokens], bank.prepare)
             for observe in self.observers:
-                observe(index, query, key, value, output)
+                observe(index, wide, key, value, output)
             return result
 
         return forward
@@ -193,10 +176,7 @@ class Evictor:
     @torch.inference_mode()
     def _follow_weights(self, notify: Callable[[], None]) -> None:
         notify()
-        model, device = self.runner.get_model(), self.runner.device
-        self.output_metric.copy_(inspect_layers.output_metric(model, self.layers, device))
-        if fused := self.cutter.compactor.fused:
-            fused.follow(self.output_metric)
+        self.bank.follow_weights()
 
     def begin(self, output: "SchedulerOutput") -> None:
         """Before the runner sees the step."""

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from vllm.config import VllmConfig
-from vllm.model_executor.layers.attention import Attention
 
 from vllm_kvevict.cut.footprint import Footprint
 from vllm_kvevict.engine.config import demand, server_settings
-from vllm_kvevict.engine.worker.layers import format_of
+from vllm_kvevict.engine.worker.kinds import Layer, kind_of
 
 if TYPE_CHECKING:
     from vllm.v1.worker.extensible_kv_cache import ExtensibleKVCache
@@ -16,18 +15,19 @@ if TYPE_CHECKING:
 MIB = 2**20
 
 
-def footprint_of(config: VllmConfig, layers: dict[str, Attention]) -> Footprint:
-    layer = next(iter(layers.values()))
+def footprint_of(config: VllmConfig, layers: dict[str, Layer]) -> Footprint:
+    kind = kind_of(layer := next(iter(layers.values())))
     return Footprint(
         layers=len(layers),
         heads=layer.num_heads,
         kv_heads=layer.num_kv_heads,
-        head_size=layer.head_size,
-        itemsize=layer.dtype.itemsize,
-        entry_bytes=format_of(layer).entry_bytes,
+        head_size=kind.entry.head_size,
+        itemsize=layer.act_dtype.itemsize,
+        entry_bytes=kind.entry.entry_bytes,
         max_model_len=config.model_config.max_model_len,
         uneven=bool(server_settings(config).uneven),
         demand=demand(config),
+        query_size=kind.shape.head_size,
     )
 
 

@@ -91,10 +91,8 @@ class EvictingWorker(WorkerBase):
         if not (evictor := self.evictor):
             return
         if not on_cpu():
-            tokens = tokens_in(self.model_runner.kv_cache_config)
-            evictor.cache.tile_size = evictor.footprint.tile_size(tokens)
-            if fused := evictor.cutter.compactor.fused:
-                fused.scratch_bytes = evictor.footprint.scratch_bytes(tokens)
+            tokens, ours = tokens_in(self.model_runner.kv_cache_config), evictor.footprint
+            evictor.bank.fit(ours.tile_size(tokens), ours.scratch_bytes(tokens))
         store, (queries, reserved) = evictor.recorder.queries, self.kvevict_bytes()
         logger.info(
             "KV eviction is on for %d layers. Beside the cache it holds %.0f MiB of queries "
@@ -102,7 +100,7 @@ class EvictingWorker(WorkerBase):
             len(evictor.layers),
             queries / memory.MIB,
             store.first_spill // store.ring,
-            evictor.output_metric.nbytes / memory.MIB,
+            evictor.bank.output_metric.nbytes / memory.MIB,
             reserved / memory.MIB,
         )
 
