@@ -119,6 +119,7 @@ def answers(peers: Sequence[str] = ()) -> None:
         outputs = [list(result.outputs[0].token_ids) for result in results]
         return {"seconds": time.perf_counter() - began, "outputs": outputs}
 
+    seconds(llm, prompts(1, 320), 20, {"kv_policy": "readahead", "kv_capacity": 64})  # as peers do
     arms = {"ours, full cache": ours(None)}
     for name in ("snapkv", "readahead"):
         arms[f"ours, {name}"] = ours({"kv_policy": name, "kv_capacity": CAPACITY})

@@ -13,8 +13,11 @@ def main() -> None:
     job = json.load(sys.stdin)
     torch.set_num_threads(job["threads"])
     model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+    # It pools as widely as we do. With its default of 5, the ends of five-digit keys are lost.
     if job["prompt"] > job["capacity"]:  # 16 x (256 kept + 256 written) just fills the budget
-        press = kvpress.SnapKVPress(1 - job["capacity"] / job["prompt"], window_size=32)
+        press = kvpress.SnapKVPress(
+            1 - job["capacity"] / job["prompt"], window_size=32, kernel_size=17
+        )
     else:  # its window must be shorter than the interval
         press = kvpress.DecodingPress(kvpress.SnapKVPress(window_size=8), 16, job["capacity"])
 
