@@ -87,6 +87,12 @@ def occupancy() -> dashboard.Dashboard:
             },
         ),
         graph(
+            "Logical against resident memory",
+            "The gap is what eviction and a quantized cache save together.",
+            "bytes",
+            {name: total(f"kvevict_{name}_bytes") for name in ("logical", "resident")},
+        ),
+        graph(
             "Protected share",
             "Of resident tokens. Near 100%, policies have nothing left to choose.",
             "percentunit",

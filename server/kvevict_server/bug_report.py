@@ -20,12 +20,14 @@ def _versions() -> Iterator[str]:
 def engine_facts(config: Any, worker: dict[str, Any]) -> dict[str, str]:
     """From the settings that vLLM resolved, and a worker's `Audit.describe`."""
     model, cache, scheduler = config.model_config, config.cache_config, config.scheduler_config
-    parallel = config.parallel_config
+    parallel, drafts = config.parallel_config, config.speculative_config
     switches = {
         "async scheduling": scheduler.async_scheduling,
         "prefix caching": cache.enable_prefix_caching,
         "extensible cache": worker["extensible"],
         "LoRA": config.lora_config,
+        f"speculation ({drafts and drafts.method})": drafts,
+        "offloading": config.kv_transfer_config,
     }
     steps = ", ".join(f"{count} {mode}" for mode, count in sorted(worker["steps"].items()))
     return {

@@ -99,19 +99,21 @@ async def _compare(engine: Any, name: str, result: Any) -> Finding:
 
 
 async def _watch_blocks(engine: Any, tokens: list[int]) -> tuple[int, int]:
-    """The most blocks that a decoding request holds after its first cut, and without eviction."""
+    """The blocks that a decoding request typically holds, with eviction and without."""
     from vllm import SamplingParams
 
     from vllm_kvevict.engine.frontend.occupancy import snapshots
 
-    async def most(fields: dict[str, Any]) -> int:
+    async def usual(fields: dict[str, Any]) -> int:
         params = SamplingParams(max_tokens=OUTPUT, ignore_eos=True, extra_args=fields)
         stream = engine.generate(
             {"prompt_token_ids": tokens}, params, "blocks", data_parallel_rank=0
         )
-        return max([(await snapshots(engine))[0].used_blocks async for _ in stream])
+        return statistics.median_high(
+            [(await snapshots(engine))[0].used_blocks async for _ in stream]
+        )
 
-    return await most({"kv_capacity": CAPACITY, "kv_policy": "streaming"}), await most({})
+    return await usual({"kv_capacity": CAPACITY, "kv_policy": "streaming"}), await usual({})
 
 
 async def _check(engine: Any, console: Console, facts: dict[str, str]) -> bool:

@@ -31,6 +31,8 @@ ADJUSTED = _metric(Counter, "adjusted_requests", "A default was raised or set as
 PRESSURE = _metric(Counter, "pressure_cuts", "Sequences that began to evict under pressure.")
 RESIDENT = _metric(Gauge, "resident_tokens", "Tokens that running requests hold.")
 LOGICAL = _metric(Gauge, "logical_tokens", "Tokens that running requests would hold in full.")
+RESIDENT_BYTES = _metric(Gauge, "resident_bytes", "Memory that the resident tokens take.")
+LOGICAL_BYTES = _metric(Gauge, "logical_bytes", "What the logical ones would take, unquantized.")
 PROTECTED = _metric(Gauge, "protected_tokens", "Tokens that running requests may not lose.")
 POOL = _metric(Gauge, "pool_tokens", "The most tokens that one request can hold.")
 QUERY_BYTES = _metric(Gauge, "query_bytes", "Memory that holds queries, on each device.")
@@ -127,6 +129,8 @@ class Metrics:
     def observe(self, rank: int, snapshot: Snapshot) -> None:
         self.of(RESIDENT, rank).set(snapshot.resident_tokens)
         self.of(LOGICAL, rank).set(snapshot.logical_tokens)
+        self.of(RESIDENT_BYTES, rank).set(snapshot.resident_bytes)
+        self.of(LOGICAL_BYTES, rank).set(snapshot.logical_bytes)
         self.of(PROTECTED, rank).set(snapshot.protected_tokens)
         self.of(POOL, rank).set(snapshot.pool_tokens)
         self.of(QUERY_BYTES, rank).set(snapshot.query_bytes)

@@ -12,13 +12,23 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm_kvevict import policies
 from vllm_kvevict.cut.footprint import Demand
 from vllm_kvevict.errors import SettingError
-from vllm_kvevict.planning.planner import Limits, Prompt, plan_request, tokens_per_ring
+from vllm_kvevict.planning.planner import (
+    DEFAULT_INTERVAL,
+    Limits,
+    Prompt,
+    plan_request,
+    tokens_per_ring,
+)
 from vllm_kvevict.planning.settings import ServerSettings, Settings, read_server
 from vllm_kvevict.planning.values import MAX_TOKENS
 
 KEY = "kvevict"
 POOL_TOKENS = "kvevict_pool_tokens"
 """An attribute of the cache configuration: the most entries that a lone request can hold."""
+SPECULATORS = {f"{name}Speculator" for name in ("NgramGPU", "Suffix", "Eagle", "MTP", "Gemma4")}
+SPECULATIVE_INTERVAL = 128
+"""The least default, as a cut costs a few steps without drafts."""
+CONNECTOR = "OffloadingConnector"
 
 
 def is_on(config: VllmConfig | EngineArgs) -> bool:
@@ -35,6 +45,7 @@ def _only_even(config: VllmConfig) -> str | None:
     model = config.model_config
     reasons = {
         "on vLLM's own CPU build: its keys are packed": current_platform.is_cpu(),
+        "under speculation": config.speculative_config,
         "under MLA: it has one KV head": model.use_mla,
         "in layers that share a cache": getattr(model.hf_text_config, "num_kv_shared_layers", 0),
         "under fuse_attn_quant": config.compilation_config.pass_config.fuse_attn_quant,
@@ -66,13 +77,20 @@ def tokens_in(pool: KVCacheConfig) -> int:
     return pool.num_blocks * pool.kv_cache_groups[groups[0]].block_size // len(groups)
 
 
+def draft_slack(config: VllmConfig) -> int:
+    """How far a step may write beyond the last position that the scheduler is sure of."""
+    drafts = config.num_speculative_tokens
+    return drafts and (config.max_concurrent_batches + 1) * drafts + 1
+
+
 def demand(config: VllmConfig) -> Demand:
     server, scheduler = server_settings(config), config.scheduler_config
     window = server.max_window or 0
     defaults = server.defaults_for()
     capacity = defaults.capacity or server.max_capacity
     per_ring = tokens_per_ring(replace(defaults, capacity=capacity), window)
-    return Demand(window, scheduler.max_num_seqs, per_ring, server.rings, roomy=on_cpu())
+    ring = window + draft_slack(config)
+    return Demand(ring, scheduler.max_num_seqs, per_ring, server.rings, roomy=on_cpu())
 
 
 def limits(config: VllmConfig, server: ServerSettings) -> Limits:
@@ -83,6 +101,7 @@ def limits(config: VllmConfig, server: ServerSettings) -> Limits:
         uneven=bool(server.uneven),
         pipeline_parallel=config.parallel_config.pipeline_parallel_size > 1,
         latent=config.model_config.use_mla,
+        interval=SPECULATIVE_INTERVAL if config.speculative_config else DEFAULT_INTERVAL,
     )
 
 
@@ -107,6 +126,13 @@ def refuse(feature: str, remedy: str) -> ValueError:
 OTHER_MODEL = "Serve this model without kvevict"
 
 
+def _speculator(config: VllmConfig) -> str | None:
+    drafts = config.speculative_config
+    if drafts is None:
+        return None
+    return (drafts.speculator_config.speculator_class or str(drafts.method)).rpartition(".")[2]
+
+
 def cache_types() -> dict[str, torch.dtype | None]:
     """The values of `--kv-cache-dtype` that can be scored, with their elements' type."""
     fp8 = current_platform.fp8_dtype()
@@ -122,15 +148,26 @@ def cache_types() -> dict[str, torch.dtype | None]:
 
 def check_features(config: VllmConfig) -> None:
     model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
+    drafts, transfer = config.speculative_config, config.kv_transfer_config
     for used, feature, remedy in (
         (
-            config.speculative_config,
-            "speculative decoding: rejected drafts would move the eviction points",
-            "Remove --speculative-config",
+            drafts and _speculator(config) not in SPECULATORS,
+            f"speculation by {_speculator(config)}",
+            "Use ngram, suffix, EAGLE, EAGLE3 or one MTP module, or remove --speculative-config",
         ),
         (
-            config.kv_transfer_config,
-            "KV connectors or offloading: they expect each token in its original slot",
+            drafts and drafts.enable_adaptive_verification,
+            "adaptive verification: the device decides each request's share of a step",
+            "Remove enable_adaptive_verification from --speculative-config",
+        ),
+        (
+            transfer and (transfer.kv_connector != CONNECTOR or transfer.kv_connector_module_path),
+            f"{transfer and transfer.kv_connector}: it expects each token in its original slot",
+            f"Remove --kv-transfer-config, or offload with vLLM's own {CONNECTOR}",
+        ),
+        (
+            transfer and model.is_hybrid,
+            "offloading recurrent states",
             "Remove --kv-transfer-config and --kv-offloading-size",
         ),
         (

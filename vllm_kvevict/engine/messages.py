@@ -79,6 +79,8 @@ class Step:
     """The query rings that are lent from this step on."""
     paused: list[str] = field(default_factory=list)
     """Requests whose rings record nothing after this step."""
+    stops: dict[str, int] = field(default_factory=dict)
+    """Under speculation: where a step of the request must next end, if that is news."""
 
 
 def attach_step(output: "SchedulerOutput", step: Step) -> None:
@@ -126,3 +128,7 @@ class Snapshot:
     ring_waiting_requests: int = 0
     pressure_cuts: int = 0
     """Requests whose first cut pressure brought about. Drained like `freed_blocks`."""
+    resident_bytes: int = 0
+    """What the resident tokens take in the evicting layers of all workers."""
+    logical_bytes: int = 0
+    """What the logical ones would take there, in the model's own type."""

@@ -15,6 +15,7 @@ from vllm_kvevict.policies import History, Policy
 MIN_RETAINED = 64
 MIN_CHUNK = 16
 DEFAULT_CHUNK = 256
+DEFAULT_INTERVAL = 16
 TYPICAL_CAPACITY, TYPICAL_WINDOW = 1024, 32
 PROBE_TOKENS = 32
 PROBE_WINDOW = 16
@@ -32,6 +33,8 @@ class Limits:
     pipeline_parallel: bool = False
     latent: bool = False
     """Whether the model has MLA."""
+    interval: int = DEFAULT_INTERVAL
+    """The least that `kv_interval` defaults to."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ def plan_request(
         policy=policy.name,
         capacity=capacity,
         prompt_tokens=prompt.num_tokens,
-        interval=max(_interval(settings, nominal), server.min_interval or 1),
+        interval=max(_interval(settings, nominal, limits.interval), server.min_interval or 1),
         protection=protection,
         window=policy.recent(window),
         pool=settings.pool or policy.pool,
@@ -143,8 +146,8 @@ def evicts(asked: Settings, server: ServerSettings) -> bool:
     return bool(sized) and settings.policy != policies.NONE
 
 
-def _interval(settings: Settings, capacity: int) -> int:
-    return settings.interval or max(16, capacity // 8)
+def _interval(settings: Settings, capacity: int, least: int = DEFAULT_INTERVAL) -> int:
+    return settings.interval or max(least, capacity // 8)
 
 
 def tokens_per_ring(defaults: Settings, max_window: int) -> float:

@@ -13,6 +13,8 @@ from vllm.v1.request import Request
 from vllm_kvevict.engine.scheduling.progress import Progress
 from vllm_kvevict.planning.timetable import Plan
 
+Release = Callable[[list[KVCacheBlock]], None]
+
 
 class EvictingManager(FullAttentionManager):
     """Until its first cut a request's blocks are ordinary, and may be shared and published.
@@ -27,6 +29,8 @@ class EvictingManager(FullAttentionManager):
         """Replaced by the scheduler's own dictionary."""
         self.spare_blocks: Callable[[], int] = self.block_pool.get_num_free_blocks
         """Replaced by the scheduler's count of what this group can take from nobody."""
+        self.before_first_cut: Callable[[str, list[int], bool], None] = lambda *args: None
+        """Gets the request, the cut's fresh blocks, and whether it rewrites others."""
         self.freed_blocks = 0
         self._withdrawn: set[str] = set()
         """The requests whose first cut rewrites blocks of their own."""
@@ -70,30 +74,43 @@ class EvictingManager(FullAttentionManager):
         request_id: str,
         num_tokens: int,
         new_computed_blocks: Sequence[KVCacheBlock],
-        *args: Any,
-        **kwargs: Any,
+        total_computed_tokens: int,
+        num_local_computed_tokens: int,
+        num_tokens_main_model: int,
+        apply_admission_cap: bool = False,
+        prefill_end: int = 0,
     ) -> int:
+        counts = (total_computed_tokens, num_local_computed_tokens, num_tokens_main_model)
+
         def needed(num_entries: int) -> int:
             return super(EvictingManager, self).get_num_blocks_to_allocate(
-                request_id, num_entries, new_computed_blocks, *args, **kwargs
+                request_id,
+                num_entries,
+                new_computed_blocks,
+                *counts,
+                apply_admission_cap,
+                prefill_end,
             )
 
         if (progress := self.progress.get(request_id)) is None:
             return needed(num_tokens)
-        reserved = progress.reserved(num_tokens)
-        if progress.last_cut or num_tokens < progress.due:
-            return needed(reserved - progress.evicted)
-        plan = progress.plan
-        at_cut = needed(progress.due) + len(self._to_replace(request_id, plan, new_computed_blocks))
         # Only the admission check looks past a cut: it asks about all the tokens known so far.
-        return max(at_cut, needed(plan.peak(reserved))) if num_tokens > progress.due else at_cut
+        sure = num_tokens_main_model - (0 if apply_admission_cap else progress.drafts)
+        if progress.last_cut or sure < progress.due:
+            return needed(progress.reserved(num_tokens) - progress.evicted)
+        plan, drafted = progress.plan, num_tokens - sure
+        at_cut = needed(progress.due + drafted)
+        at_cut += len(self._to_replace(request_id, plan, new_computed_blocks))
+        if sure == progress.due:
+            return at_cut
+        return max(at_cut, needed(plan.peak(progress.reserved(sure)) + drafted))
 
     def allocate_new_blocks(
         self, request_id: str, num_tokens: int, num_tokens_main_model: int
     ) -> list[KVCacheBlock]:
         if (progress := self.progress.get(request_id)) is None:
             return super().allocate_new_blocks(request_id, num_tokens, num_tokens_main_model)
-        if not progress.last_cut and num_tokens == progress.due:
+        if not progress.last_cut and num_tokens_main_model - progress.drafts == progress.due:
             self._prepare_first_cut(request_id, progress.plan)
         num_entries = progress.reserved(num_tokens) - progress.evicted
         return super().allocate_new_blocks(request_id, num_entries, num_entries)
@@ -112,6 +129,8 @@ class EvictingManager(FullAttentionManager):
         self.block_pool.evict_blocks({b.block_id for i, b in blocks if i not in replacements})
         if len(shared) < len(self._rewritten(plan)):
             self._withdrawn.add(request_id)
+        in_place = request_id in self._withdrawn or not self.enable_caching
+        self.before_first_cut(request_id, [block.block_id for block in fresh], in_place)
 
     def cache_blocks(self, request: Request, *args: Any, **kwargs: Any) -> None:
         progress = self.progress.get(request.request_id)
@@ -121,10 +140,10 @@ class EvictingManager(FullAttentionManager):
     def block_ids(self, request_id: str) -> list[int]:
         return [block.block_id for block in self.req_to_blocks[request_id]]
 
-    def cut(self, request_id: str, capacity: int) -> bool:
+    def cut(self, request_id: str, capacity: int, release: Release | None = None) -> bool:
         """Shrink a request to `capacity` entries. Returns whether any kept block was replaced.
 
-        The blocks go back to the pool at once, although the step that reads them has yet to run.
+        Unless `release` takes them, the blocks go back to the pool before their step has run.
         That is safe because only a later step can be given them, and workers run steps in order.
         """
         blocks = self.req_to_blocks[request_id]
@@ -134,7 +153,7 @@ class EvictingManager(FullAttentionManager):
         self.freed_blocks += len(blocks) - num_kept
         blocks[:] = [replacements.get(i, blocks[i]) for i in range(num_kept)]
         # In reverse, so that a cached prompt loses its end first.
-        self.block_pool.free_blocks(reversed(released))
+        (release or self.block_pool.free_blocks)(released[::-1])
         return bool(replacements)
 
     def pop_blocks_for_free(self, request_id: str) -> list[KVCacheBlock]:

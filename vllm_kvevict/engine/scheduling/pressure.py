@@ -32,12 +32,15 @@ class Pressure:
         """Those that have had a cut, perhaps before a preemption."""
         self.horizon = 0
         """In output tokens."""
+        self._depth = scheduler.vllm_config.max_concurrent_batches
+        drafts = scheduler.num_spec_tokens
+        self._margin = 2 * PERIOD * (1 + drafts) + (self._depth if drafts else 0)
         self._refused = False
         self._next_forecast = self._headroom_until = self._headroom = self._free_then = 0
 
     def add(self, request: Request, plan: Plan, most: int) -> Progress:
         self.requests.add(request.request_id)
-        self.horizon = max(self.horizon, plan.num_queries + 2 * PERIOD)
+        self.horizon = max(self.horizon, plan.num_queries + self._margin)
         if self.outgrows_pool(request, most):
             return Progress(plan, most=most)
         return Dormant.of(plan, most)
@@ -93,7 +96,7 @@ class Pressure:
         if not gains:
             return []
         growth = sum(map(self._growth, scheduler.running))
-        short = growth - self._free()
+        short = growth - self._free() - self._held_back()
         if refused:  # also for blocks of another cache group, which are not counted here
             short = max(short + self._queued(sum(gains.values()) - short), growth >= 0)
         chosen = []
@@ -114,15 +117,21 @@ class Pressure:
         """Nobody is cut who would then have to wait for a ring."""
         return self.scheduler.rings.claim(request.request_id, self.plan_for(request))
 
-    def _standing(self, request: Request) -> tuple[int, int, bool]:
+    def _standing(self, request: Request) -> tuple[int, int, bool, int]:
         has_ring = request.request_id in self.scheduler.rings.loans
-        return request.num_computed_tokens, request.num_tokens, has_ring
+        drafts = self.scheduler.progress[request.request_id].drafts
+        unsure = drafts and drafts + self._depth  # a fence stands that far before its stop
+        return request.num_computed_tokens - drafts, request.num_tokens, has_ring, unsure
 
     def _blocks(self, entries: int) -> int:
         return cdiv(entries, self.manager.block_size)
 
     def _free(self) -> int:
         return self.manager.block_pool.get_num_free_blocks() // len(self.scheduler.managers)
+
+    def _held_back(self) -> int:
+        holds = self.scheduler.offloading.holds if self.scheduler.offloading else ()
+        return sum(len(hold.blocks) for hold in holds) // len(self.scheduler.managers)
 
     def _roomy(self, more_tokens: int = 0) -> bool:
         """A quick test that errs towards false."""
@@ -138,7 +147,7 @@ class Pressure:
 
     def _ends_first(self, request: Request) -> bool:
         """Before a cut that was decided now could fall."""
-        return self._most(request) <= self._reach(request) - 2 * PERIOD
+        return self._most(request) <= self._reach(request) - self._margin
 
     def _held(self, request: Request) -> tuple[int, int]:
         """Its blocks, and how many of the first of them others share."""

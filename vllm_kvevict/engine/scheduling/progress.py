@@ -19,6 +19,10 @@ class Progress:
     """The first query that the policy has yet to accumulate."""
     most: int = MAX_TOKENS
     """The most tokens that are ever computed for the request."""
+    drafts: int = 0
+    """Those that vLLM counts as computed but has not verified, the newest step's included."""
+    fence: int | None = None
+    """The stop that the workers know of."""
 
     def __post_init__(self) -> None:
         self.accumulated = self.plan.history_from or 0
@@ -29,6 +33,10 @@ class Progress:
         if leg.look and leg.cut > self.most:  # for a cut that cannot come
             self.leg = self.plan.leg(cut, looked=True)
         self.last_cut, self.evicted, self.due = leg.start, leg.evicted, leg.due
+
+    def stop(self, start: int) -> int:
+        """Where a step from `start` on must end at the latest, if it has drafts."""
+        return self.leg.stop
 
     def reserved(self, num_tokens: int) -> int:
         """Blocks for a delay are taken with the prompt's last, or newcomers would get them.
@@ -85,17 +93,23 @@ class Dormant(Progress):
     def borrows(self) -> bool:
         return self.plan.history_from is not None
 
+    def stop(self, start: int) -> int:
+        return self.listens.stop if start < self.listens.stop else self.leg.stop
+
     def afresh(self) -> "Dormant":
         return Dormant.of(self.asked, self.most)
 
-    def earliest_cut(self, computed: int, known: int, has_ring: bool) -> int:
-        """Once a window is recorded, and too late to change any of the `known` tokens."""
+    def earliest_cut(self, computed: int, known: int, has_ring: bool, unsure: int = 0) -> int:
+        """Once a window is recorded, and too late to change any of the `known` tokens.
+
+        So many `unsure` positions after those `computed` may yet be covered by drafts.
+        """
         recording = has_ring and computed <= self.listens.stop
-        ready = computed + (1 if recording else max(self.base.num_queries, 1))
+        ready = computed + unsure + (1 if recording else max(self.base.num_queries, 1))
         return max(ready, known, self.base.first_late_cut)
 
-    def woken(self, computed: int, known: int, has_ring: bool) -> Plan:
-        base, cut = self.base, self.earliest_cut(computed, known, has_ring)
+    def woken(self, computed: int, known: int, has_ring: bool, unsure: int = 0) -> Plan:
+        base, cut = self.base, self.earliest_cut(computed, known, has_ring, unsure)
         heard = has_ring or self.looked or computed <= self.listens.start
         delay = base.delay if cut == base.first_late_cut else cut - base.prompt_tokens
         return replace(base, delay=delay, looks=base.looks and heard)

@@ -68,8 +68,11 @@ def snapshot(core: EngineCore, drain: bool) -> dict[str, object]:
         ring_waiting_requests=len(scheduler.rings.refused & scheduler.requests.keys()),
     )
     if scheduler.worker_bytes is None:
-        scheduler.worker_bytes = max(core.collective_rpc("kvevict_bytes"), key=sum)
-    found.query_bytes, found.reserved_bytes = scheduler.worker_bytes
+        beside = max(core.collective_rpc("kvevict_bytes"), key=sum)
+        per_token = np.sum(core.collective_rpc("kvevict_token_bytes"), axis=0).tolist()
+        scheduler.worker_bytes = (*beside, *per_token)
+    found.query_bytes, found.reserved_bytes, stored, unquantized = scheduler.worker_bytes
+    found.resident_bytes, found.logical_bytes = resident * stored, logical * unquantized
     if drain and scheduler.untimed_tasks:
         scheduler.untimed_tasks = False
         found.eviction_seconds = max(core.collective_rpc("kvevict_seconds"), key=sum)

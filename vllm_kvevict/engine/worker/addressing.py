@@ -62,9 +62,13 @@ class Addressing:
             unread = np.where(capacities, batch.starts, unread)  # leave the backend no work
         if unread.any():
             self.lengths.shorten(unread)
-            owners, blocks, offsets = upload(
-                np.stack([members, *np.divmod(slots, size)]), self.device
-            )
+            if batch.drafted:
+                owners, gone = upload(np.stack([members, unread[members]]), self.device)
+                true = batch.drafted.positions - gone
+                blocks, offsets = true // size, true % size
+            else:
+                places = np.stack([members, *np.divmod(slots, size)])
+                owners, blocks, offsets = upload(places, self.device)
             for table, mapping in groups:
                 torch.add(offsets, table[owners, blocks], alpha=size, out=mapping[: len(members)])
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from vllm.config import CUDAGraphMode
 from vllm.platforms import current_platform
 
@@ -56,7 +56,7 @@ class Audit:
     def _watch_sharing(self, kind: Kind) -> None:
         """It attends to its owner's entries, through its owner's masks."""
         owner = list(self.evictor.layers).index(kind.layer.kv_sharing_target_layer_name)
-        bank = Bank(nn.Module(), {kind.layer.layer_name: kind.layer}, self.evictor.runner.device)
+        bank = Bank(None, {kind.layer.layer_name: kind.layer}, self.evictor.runner.device)
 
         def forward(
             attend: Forward, layer: object, query: Tensor, *args: Any, **kwargs: Any

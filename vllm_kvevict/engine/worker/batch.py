@@ -10,6 +10,18 @@ from vllm.utils import torch_utils
 
 
 @dataclass(frozen=True)
+class Drafted:
+    """Under speculation. The host's positions are then upper bounds, but in a prefill."""
+
+    positions: Tensor
+    """`[tokens]`: the true ones, on the device."""
+    stops: Tensor
+    """`Fence.stops`"""
+    longest: int
+    """The most tokens that a request computes in a step with drafts."""
+
+
+@dataclass(frozen=True)
 class Batch:
     """Arrays are `[requests]`, in the order in which the forward pass sees them."""
 
@@ -19,6 +31,7 @@ class Batch:
     starts: np.ndarray
     """The first position that is computed."""
     counts: np.ndarray
+    drafted: Drafted | None = None
 
     @cached_property
     def members(self) -> np.ndarray:

@@ -19,6 +19,8 @@ from vllm_kvevict.engine.worker.addressing import Addressing
 from vllm_kvevict.engine.worker.bank import Bank
 from vllm_kvevict.engine.worker.batch import Batch
 from vllm_kvevict.engine.worker.cutter import Cutter
+from vllm_kvevict.engine.worker.drafter import DraftAddressing, DraftCuts
+from vllm_kvevict.engine.worker.fence import Fence
 from vllm_kvevict.engine.worker.kinds import Layer, kind_of
 from vllm_kvevict.engine.worker.layers import sharing_layers
 from vllm_kvevict.engine.worker.memory import footprint_of
@@ -43,12 +45,22 @@ class Evictor:
     def __init__(
         self, config: VllmConfig, runner: "GPUModelRunner", layers: dict[str, Layer]
     ) -> None:
-        self.config, self.runner, self.layers = config, runner, layers
+        self.config, self.runner, self.footprint = config, runner, footprint_of(config, layers)
+        drafting = {name: layer for name, layer in layers.items() if layer.is_draft_layer}
+        self.layers = layers = {n: layer for n, layer in layers.items() if n not in drafting}
+        if not layers:
+            feature = "a drafter on a pipeline stage that has no other full-attention layer"
+            raise refuse(feature, "Lower --pipeline-parallel-size")
         device, self._seats = runner.device, config.scheduler_config.max_num_seqs
         self._max_tokens = config.scheduler_config.max_num_batched_tokens
         self.bank = Bank(runner.get_model(), layers, device)
-        self.shape, self.footprint = self.bank.shape, footprint_of(config, layers)
-        self.sharing = sharing_layers(config, layers)
+        self.banks = [self.bank]
+        """The target's, and then the drafter's if it has a cache."""
+        if drafting:
+            self.banks.append(Bank(None, drafting, device))
+        self.draft_cuts: DraftCuts | None = None
+        self.fence: Fence | None = None
+        self.shape, self.sharing = self.bank.shape, sharing_layers(config, layers)
         self.uneven = None
         if server_settings(config).uneven:
             if self.sharing:
@@ -76,19 +88,26 @@ class Evictor:
         pool, compilation = self.runner.kv_cache_config, self.config.compilation_config
         self.group_ids = evicting_groups(pool)
         groups = [g for i in self.group_ids for g in self.runner.attn_groups[i] if g.layer_names]
-        by_layer = [next(g for g in groups if name in g.layer_names) for name in self.layers]
+        group_of = {name: group for group in groups for name in group.layer_names}
+        by_layer = [group_of[name] for name in self.layers]
+        if len(sizes := {pool.kv_cache_groups[i].block_size for i in self.group_ids}) > 1:
+            raise refuse("a drafter whose blocks differ from the model's", "Choose another drafter")
         # Python does not run when a graph replays, so a captured pass cannot skip anything.
         uncompiled = compilation.mode == CompilationMode.NONE
         self.captured = not uncompiled or compilation.cudagraph_mode != CUDAGraphMode.NONE
-        bank, layer_groups = (
-            self.bank,
-            [self.group_ids.index(g.kv_cache_group_id) for g in by_layer],
-        )
-        bank.attach(layer_groups, self.footprint.demand, tokens_in(pool), self._max_tokens)
+        for bank in self.banks:
+            tables = [self.group_ids.index(group_of[n].kv_cache_group_id) for n in bank.layers]
+            bank.attach(tables, self.footprint.demand, tokens_in(pool), self._max_tokens)
+        bank = self.bank
         self.cache, self.recorder = bank.cache, Recorder(bank.queries, self._seats)
-        self.cutter = Cutter(bank.compactor, pool.kv_cache_groups[self.group_ids[0]].block_size)
+        self.cutter = Cutter(bank.compactor, sizes.pop())
         for group in groups:
             self._hook_builder(group)
+        if hasattr(speculator := getattr(self.runner, "speculator", None), "attn_groups"):
+            lengths = self.addressing.lengths
+            DraftAddressing(speculator, self.runner.block_tables, self.group_ids, lengths)
+        for drafter in self.banks[1:]:
+            self.draft_cuts = DraftCuts(drafter, self.cutter, self.recorder, speculator)
         self.addressing.join_tables(by_layer)
         for index, (kind, group) in enumerate(zip(bank.kinds, by_layer, strict=True)):
             impl, plain = kind.layer.impl, getattr(kind.layer.impl, "forward", None)
@@ -106,31 +125,11 @@ class Evictor:
         self.addressing.attending = True  # in warm-up, so that the uneven kernel is compiled
 
     def _hook_builder(self, group: "AttentionGroup") -> None:
-        builder, lengths = group.get_metadata_builder(), self.addressing.lengths
-
-        def build(
-            original: Callable[..., object],
-            common_prefix_len: int,
-            common_attn_metadata: CommonAttentionMetadata,
-            *args: object,
-            **kwargs: object,
-        ) -> object:
-            return original(common_prefix_len, physical(common_attn_metadata), *args, **kwargs)
-
-        def capture(
-            original: Callable[..., object], common_attn_metadata: CommonAttentionMetadata
-        ) -> object:
-            """A composite backend captures without its `build`."""
-            return original(physical(common_attn_metadata))
-
-        def physical(common: CommonAttentionMetadata) -> CommonAttentionMetadata:
+        def watch(common: CommonAttentionMetadata) -> None:
             self.addressing.note_table(group, common.block_table_tensor)
-            return lengths.physical(group, common)
 
+        (lengths := self.addressing.lengths).follow(group, watch=watch)
         layer = self.config.compilation_config.static_forward_context[group.layer_names[0]]
-        lengths.add_builder(group)
-        wrap_one(builder, "AttentionMetadataBuilder.build", build)
-        wrap_one(builder, "AttentionMetadataBuilder.build_for_cudagraph_capture", capture)
         prove_lengths(
             group,
             self.runner.block_tables.get_dummy_block_tables(1)[group.kv_cache_group_id],
@@ -176,7 +175,8 @@ class Evictor:
     @torch.inference_mode()
     def _follow_weights(self, notify: Callable[[], None]) -> None:
         notify()
-        self.bank.follow_weights()
+        for bank in self.banks:
+            bank.follow_weights()
 
     def begin(self, output: "SchedulerOutput") -> None:
         """Before the runner sees the step."""
@@ -184,6 +184,8 @@ class Evictor:
         for request_id in (*output.finished_req_ids, *(output.preempted_req_ids or ())):
             self.cutter.held.pop(request_id, None)
             self.recorder.loans.pop(request_id, None)
+            if self.draft_cuts:
+                self.draft_cuts.cutter.held.pop(request_id, None)
         self.recorder.loans |= self.step.rings
         self.added = [new.req_id for new in output.scheduled_new_reqs]
         for new in output.scheduled_new_reqs:
@@ -205,6 +207,7 @@ class Evictor:
                 input_batch.idx_mapping_np,
                 input_batch.num_computed_tokens_np,
                 input_batch.num_scheduled_tokens,
+                self.fence and self.fence.drafted(input_batch),
             )
             self.recorder.expect(batch, self.step.tasks)
             self.live = [
@@ -240,7 +243,10 @@ class Evictor:
         for _, accumulator in self.live:
             accumulator.finish()
         if tasks := self.step.tasks:
-            for task, done in zip(tasks, self.cutter.run(tasks, self.recorder.rows), strict=True):
+            paged = self.cutter.run(tasks, self.recorder.rows)
+            if self.draft_cuts:
+                self.draft_cuts.run(tasks)
+            for task, done in zip(tasks, paged, strict=True):
                 seat = self.runner.req_states.req_id_to_index[task.request_id]
                 if task.cut:
                     self.addressing.seat(seat, done.held, done.uneven)

@@ -1,14 +1,19 @@
 """Shows attention backends physical lengths. The runner's own stay logical, for its sampler."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
+from vllm_kvevict.engine.patches import wrap_one
 from vllm_kvevict.engine.worker.batch import upload
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.utils import AttentionGroup
 
 
 class Lengths:
@@ -18,10 +23,45 @@ class Lengths:
         self.unread_on_host: Tensor | None = None
         self._buffers: dict[object, Tensor] = {}
         self._served: set[object] = set()
+        self._drafting: set[object] = set()
 
     def add_builder(self, key: object) -> None:
         """Each gets a buffer of its own, at an address that graphs can capture."""
         self._buffers[key] = torch.zeros_like(self.unread)
+
+    def follow(
+        self,
+        group: "AttentionGroup",
+        drafting: bool = False,
+        watch: Callable[[CommonAttentionMetadata], None] = lambda common: None,
+    ) -> None:
+        """From now on its builder sees physical lengths. A drafter's is not used in every step."""
+
+        def physical(common: CommonAttentionMetadata) -> CommonAttentionMetadata:
+            watch(common)
+            return self.physical(group, common)
+
+        def build(
+            original: Callable[..., object],
+            common_prefix_len: int,
+            common_attn_metadata: CommonAttentionMetadata,
+            *args: object,
+            **kwargs: object,
+        ) -> object:
+            return original(common_prefix_len, physical(common_attn_metadata), *args, **kwargs)
+
+        def capture(
+            original: Callable[..., object], common_attn_metadata: CommonAttentionMetadata
+        ) -> object:
+            """A composite backend captures without its `build`."""
+            return original(physical(common_attn_metadata))
+
+        self.add_builder(group)
+        if drafting:
+            self._drafting.add(group)
+        builder = group.get_metadata_builder()
+        wrap_one(builder, "AttentionMetadataBuilder.build", build)
+        wrap_one(builder, "AttentionMetadataBuilder.build_for_cudagraph_capture", capture)
 
     def shorten(self, unread: np.ndarray) -> None:
         self._served.clear()
@@ -42,18 +82,25 @@ class Lengths:
     @property
     def bypassed(self) -> bool:
         """Whether some builder did not ask for the shortened lengths."""
-        return self.unread_on_host is not None and self._served != self._buffers.keys()
+        missed = self._buffers.keys() - self._drafting - self._served
+        return self.unread_on_host is not None and bool(missed)
+
+    def refresh(self, key: object, logical: Tensor) -> None:
+        """Rewrite the lengths that the builder's metadata points to."""
+        count = len(logical)
+        torch.sub(logical, self.unread[:count], out=self._buffers[key][:count])
 
     def physical(self, key: object, common: CommonAttentionMetadata) -> CommonAttentionMetadata:
         lengths = self._buffers[key][: len(common.seq_lens)]
         if common.seq_lens.data_ptr() == lengths.data_ptr():  # a capture that calls `build`
             return common
         self._served.add(key)
-        torch.sub(common.seq_lens, self.unread[: len(lengths)], out=lengths)
+        self.refresh(key, common.seq_lens)
         common = common.replace(seq_lens=lengths, _num_computed_tokens_cache=None)
         if (unread := self.unread_on_host) is not None:
             assert common.seq_lens_cpu_upper_bound is not None
             common.seq_lens_cpu_upper_bound = on_host = common.seq_lens_cpu_upper_bound.clone()
             on_host[: len(unread)] -= unread
-            common.max_seq_len = int(on_host.max())
+            if key not in self._drafting:  # whose bound also covers its later passes
+                common.max_seq_len = int(on_host.max())
         return common

@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 
 import numpy as np
+from torch import Tensor
 
 from vllm_kvevict.cache.queries import QueryStore
 from vllm_kvevict.engine.messages import Task
-from vllm_kvevict.engine.worker.batch import Batch, upload
+from vllm_kvevict.engine.worker.batch import Batch, Drafted, upload
 
 NO_RING = -1
 
 
 class Recorder:
     def __init__(self, queries: QueryStore, seats: int) -> None:
-        self.queries = queries
+        self.queries, self.stores = queries, [queries]
+        """A drafter adds a store of its own, with the same rows."""
         self.loans: dict[str, int] = {}
         self.recording = False
         """Whether this step has a query to record."""
@@ -42,7 +44,25 @@ class Recorder:
                 rows[batch.tokens_of(task.request_id)] = store.trash
         self.recording = bool(wanted.any())
         if self.recording:
-            store.expect(upload(rows, store.data.device))
+            found = upload(rows, store.data.device)
+            if batch.drafted:
+                found = self._among_drafts(batch, batch.drafted, rings, found)
+            for each in self.stores:
+                each.expect(found)
+
+    def _among_drafts(
+        self, batch: Batch, drafted: Drafted, rings: np.ndarray, rows: Tensor
+    ) -> Tensor:
+        """A rejected draft's row is written again. One past the stop would displace a query."""
+        size, members = self.queries.ring, batch.members
+        unsure = (batch.counts <= drafted.longest)[members] & (rings != NO_RING)
+        first, seats = upload(
+            np.stack([np.where(unsure, rings * size, -1), batch.seats[members]]), rows.device
+        )
+        true = (first + drafted.positions % size).masked_fill_(
+            drafted.positions >= drafted.stops[seats], self.queries.trash
+        )
+        return true.where(first >= 0, rows)
 
     def rows(self, task: Task) -> list[int]:
         """Where the queries that a task needs were recorded, oldest first."""
@@ -58,6 +78,6 @@ class Recorder:
         return range(first, first + task.end - max(task.start, task.first_query))
 
     def reset(self) -> None:
-        if self.recording:
-            self.queries.reset()
+        for store in self.stores if self.recording else ():
+            store.reset()
         self.recording = False

@@ -9,6 +9,7 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.worker.gpu.async_utils import AsyncOutput
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_kvevict.engine import patches
@@ -19,6 +20,7 @@ from vllm_kvevict.engine.scheduling.manager import EvictingManager
 from vllm_kvevict.engine.worker import memory
 from vllm_kvevict.engine.worker.audit import Audit
 from vllm_kvevict.engine.worker.evictor import Evictor
+from vllm_kvevict.engine.worker.fence import Fence
 from vllm_kvevict.engine.worker.layers import evicting_layers
 
 if TYPE_CHECKING:  # the platform's worker, which stands behind this class, has these methods
@@ -37,6 +39,7 @@ SURVIVES_SLEEP = "runtime"
 class EvictingWorker(WorkerBase):
     evictor: Evictor | None = None
     """`None` on a pipeline stage that has no full-attention layer."""
+    fence: Fence | None = None
 
     def load_model(self, *args: bool, **kwargs: bool) -> None:
         patches.check(patches.Stage.WORKER)
@@ -49,7 +52,7 @@ class EvictingWorker(WorkerBase):
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         configs = super().get_kv_cache_layer_configs()
         for name, config in configs.items():
-            if self.evictor and name in self.evictor.layers:
+            if self.evictor and any(name in bank.layers for bank in self.evictor.banks):
                 configs[name] = replace(config, manager_config=EvictingManager.config())
             elif issubclass(config.manager_cls, FullAttentionManager):
                 raise refuse(f"the layer {name}: its cache grows, but cannot be cut", OTHER_MODEL)
@@ -67,8 +70,11 @@ class EvictingWorker(WorkerBase):
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         super().initialize_from_config(kv_cache_config)
-        if self.evictor:
-            with torch.inference_mode(), self._maybe_get_memory_pool_context(SURVIVES_SLEEP):
+        with torch.inference_mode(), self._maybe_get_memory_pool_context(SURVIVES_SLEEP):
+            if self.vllm_config.num_speculative_tokens:
+                self.fence = Fence(self.vllm_config, self.model_runner)
+            if self.evictor:
+                self.evictor.fence = self.fence
                 self.evictor.attach()
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
@@ -92,7 +98,8 @@ class EvictingWorker(WorkerBase):
             return
         if not on_cpu():
             tokens, ours = tokens_in(self.model_runner.kv_cache_config), evictor.footprint
-            evictor.bank.fit(ours.tile_size(tokens), ours.scratch_bytes(tokens))
+            for bank in evictor.banks:
+                bank.fit(ours.tile_size(tokens), ours.scratch_bytes(tokens))
         store, (queries, reserved) = evictor.recorder.queries, self.kvevict_bytes()
         logger.info(
             "KV eviction is on for %d layers. Beside the cache it holds %.0f MiB of queries "
@@ -110,7 +117,16 @@ class EvictingWorker(WorkerBase):
             return 0, 0
         tokens = tokens_in(self.model_runner.kv_cache_config)
         reserved = 0 if on_cpu() else self.evictor.footprint.reserved_bytes(tokens)
-        return self.evictor.recorder.queries.data.nbytes, reserved
+        return sum(store.data.nbytes for store in self.evictor.recorder.stores), reserved
+
+    def kvevict_token_bytes(self) -> tuple[int, int]:
+        """What a token takes in the evicting layers: as it is stored, and unquantized."""
+        stored = plain = 0
+        for bank in self.evictor.banks if self.evictor else ():
+            entries = len(bank.kinds) * bank.shape.kv_heads
+            stored += entries * bank.entry.entry_bytes
+            plain += entries * bank.entry.channels * bank.dtype.itemsize
+        return stored, plain
 
     @torch.inference_mode()
     def execute_model(self, scheduler_output: SchedulerOutput) -> StepOutput | None:
@@ -119,6 +135,8 @@ class EvictingWorker(WorkerBase):
             empty = tuple(list[int]() for _ in runner.kv_cache_config.kv_cache_groups)
             seat = runner.req_states.req_id_to_index[request_id]
             runner.block_tables.append_block_ids(seat, empty, overwrite=True)
+        if self.fence:
+            self.fence.begin(scheduler_output)
         if self.evictor:
             self.evictor.begin(scheduler_output)
         return super().execute_model(scheduler_output)
@@ -128,7 +146,13 @@ class EvictingWorker(WorkerBase):
         """vLLM calls this on every rank, after each step that had tokens and before the next."""
         output = super().sample_tokens(grammar_output)
         if self.evictor:
+            cuts = bool(self.evictor.step.tasks)
             self.evictor.finish()
+            if cuts and self.vllm_config.kv_transfer_config and isinstance(output, AsyncOutput):
+                # Once the step has ended, a load may fill its blocks from another stream.
+                runner = self.model_runner
+                runner.output_copy_stream.wait_stream(runner.main_stream)
+                output.copy_event.record(runner.output_copy_stream)
         return output
 
     def kvevict_kept(self, request_id: str) -> tuple[list[int], int] | None:
