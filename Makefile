@@ -31,7 +31,7 @@ test-quick: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not engine and not slow' $(ARGS)
 
 test-slow: install
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest --numprocesses 2 -m slow $(ARGS)
 
 # Installed as in the Dockerfile: on the Python of vLLM's image, without the lock. Needs micromamba.
 PY314 ?= $(CURDIR)/.venv-py314

@@ -10,6 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from tests.support import processes
+from vllm_kvevict.cache import columns as c
 from vllm_kvevict.cache import (
     selfcheck,
     triton_paged,
@@ -21,6 +22,11 @@ from vllm_kvevict.cache import (
 from vllm_kvevict.cache.paged import PagedCache
 
 CACHE = triton_paged.TritonCache([torch.empty(2, 8, 16, 256, dtype=torch.bfloat16)])
+FEATURES = {
+    "plain": ({"sinks": None, "factors": None, "CODE": c.PLAIN, "CAP": 0.0}, "*bf16"),
+    "fp8": ({"CODE": c.E4M3, "CAP": 50.0}, "*u8"),  # with sinks and factors
+    "int8": ({"sinks": None, "factors": None, "CODE": c.SCALED, "CAP": 0.0}, "*i8"),
+}
 UNEVEN = {"UNIT": 256, "PAGE": 16, "HEADS": 8, "GROUP": 4, "SIZE": 128}
 KERNELS = {
     triton_paged.normalizers: CACHE.scoring_constants() | {"SPLIT": triton_paged.SPLIT},
@@ -36,7 +42,7 @@ KERNELS[triton_scores.expand] = {"BLOCK": triton_runs.BLOCK}
 TYPES = dict.fromkeys(("rows", "source", "target", "origins", "extents", "tokens"), "*i64")
 TYPES["columns"] = TYPES["seen"] = "*i64"
 TYPES |= {"data": "*bf16", "query": "*bf16", "table": "*i32", "scale": "fp32"}
-TYPES |= dict.fromkeys(("queries", "norms", "out", "largest"), "*fp32")
+TYPES |= dict.fromkeys(("queries", "norms", "out", "largest", "sinks", "factors"), "*fp32")
 OF_RUNS = TYPES | dict.fromkeys(("table", "runs", "holes", "groups"), "*i64")
 OF_RUNS |= dict.fromkeys(("positions", "keys", "counts", "page_index", "recorded"), "*i32")
 OF_RUNS |= dict.fromkeys(("memory", "votes", "scores", "scales", "metric"), "*fp32")
@@ -51,9 +57,21 @@ def test_they_match_torch_and_a_broken_one_is_not_used():
 
 
 @pytest.mark.parametrize("capability", [80, 90, 100])
-@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.__name__)
-def test_they_compile_for_real_gpus(kernel, capability):
-    constants, types = KERNELS[kernel], OF_RUNS if "runs" in kernel.arg_names else TYPES
+@pytest.mark.parametrize(
+    ("kernel", "features"),
+    [
+        pytest.param(
+            k, name, id=f"{k.__name__}-{name}", marks=[pytest.mark.slow] * (name == "int8")
+        )
+        for k in KERNELS
+        for name in FEATURES
+        if name == "plain" or "CODE" in k.arg_names
+    ],
+)
+def test_they_compile_for_real_gpus(kernel, features, capability):
+    more, data = FEATURES[features]
+    constants = {k: v for k, v in (KERNELS[kernel] | more).items() if k in kernel.arg_names}
+    types = (OF_RUNS if "runs" in kernel.arg_names else TYPES) | {"data": data}
     signature = {
         n: "constexpr" if n in constants else types.get(n, "i32") for n in kernel.arg_names
     }

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_kvevict._compat import attention as released
-from vllm_kvevict.cache.rules import AttentionRule
+from vllm_kvevict.cache.rules import PLAIN
 from vllm_kvevict.cpu.attention import CpuAttention, CpuAttentionMetadata
 
 HEADS, GROUP, PAGE, PAGES = 2, 3, 16, 40
@@ -26,7 +26,8 @@ def test_a_prompt_and_its_last_token_match_torch(size, length, count, window):
     keys, values = cache[pages].transpose(0, 1).flatten(1, 2)[:, :length].chunk(2, -1)
     age = torch.arange(length - count, length)[:, None] - torch.arange(length)
     visible = ((age >= 0) & (age < (window or length))).expand(HEADS, -1, -1)
-    wanted = AttentionRule(0.7).attend(query.transpose(0, 1), keys, values, visible).transpose(0, 1)
+    scaled = 0.7 * query.transpose(0, 1).unflatten(0, (HEADS, GROUP))
+    wanted = PLAIN.attend(scaled, keys, values, visible).flatten(0, 1).transpose(0, 1)
     cache[pages[: max(length - count + 1 - (window or length), 0) // PAGE]] = torch.nan  # freed
 
     query, ends = torch.cat([query[-1:], query]), np.array([length])

@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_kvevict import policies
-from vllm_kvevict.cache.formats import EntryFormat
 from vllm_kvevict.cache.numba_paged import NumbaCache
 from vllm_kvevict.cache.paged import PackedCache, PagedCache, open_cache
 from vllm_kvevict.cut import selection
@@ -154,30 +153,6 @@ def test_an_observer_sees_each_requests_whole_selection_however_it_was_tiled():
         everything = torch.cat([chosen.kept, chosen.dropped], -1).sort(-1).values
         assert torch.equal(everything, torch.arange(24).expand(LAYERS, HEADS, -1))
     assert not torch.equal(*(held.positions for held in helds))
-
-
-class Scaled(EntryFormat):
-    """Whole numbers, followed by the factor that they all share."""
-
-    compiled = False
-    width = WIDTH + 1
-
-    def keys(self, read):
-        return read(slice(0, self.head_size)).float() * read(slice(WIDTH, None))
-
-
-def test_another_entry_format_is_scored_by_what_it_decodes_to_and_moved_whole():
-    generator = torch.Generator().manual_seed(0)
-    stored = torch.randint(-99, 99, (*SHAPE[:-1], WIDTH + 1), generator=generator).to(torch.int8)
-    stored[..., -1] |= 1
-    decoded = stored[..., :-1].float() * stored[..., -1:]
-    caches = (
-        PagedCache(stored.unbind(), Scaled(WIDTH // 2, torch.int8)),
-        PagedCache(decoded.unbind()),
-    )
-    (ours,), (plain,) = (cut_once(cache, "keydiff")[1] for cache in caches)
-    assert torch.equal(ours.positions, plain.positions)
-    assert torch.equal(caches[0].keys(ours.rows), caches[1].keys(plain.rows))
 
 
 def test_a_head_that_a_policy_would_leave_empty_keeps_its_best_entry():

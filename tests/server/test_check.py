@@ -9,6 +9,7 @@ from tests.support import processes
 
 pytestmark = pytest.mark.engine
 
+NGRAM = '{"method":"ngram","num_speculative_tokens":3,"prompt_lookup_max":3}'
 FAULTS = {
     "differs from the reference": "paged.PagedCache.move = lambda *args, **options: None",
     "scored with the wrong queries": (
@@ -34,15 +35,30 @@ def test_a_sound_engine_passes(tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("graphs", ["FULL_AND_PIECEWISE", "FULL"])
-def test_on_a_gpu_it_checks_replayed_graphs(tiny, tmp_path, graphs):
+@pytest.mark.parametrize(
+    ("architecture", "graphs", "more", "reported"),
+    [
+        ("gemma4-shared", "FULL", "--attention-backend FLASH_ATTN", "Gemma4"),
+        ("deepseek", "FULL_AND_PIECEWISE", "", "TRITON_MLA"),
+        (
+            "gpt-oss",
+            "FULL_AND_PIECEWISE",
+            f"--kv-cache-dtype fp8 --kv-offloading-size 0.01 --speculative-config {NGRAM}",
+            r"fp8 cache.*speculation \(ngram.*offloading",
+        ),
+    ],
+    ids=["shared-kv", "mla", "sinks-fp8-ngram-offloading"],
+)
+def test_on_a_gpu_it_checks_replayed_graphs(tiny, tmp_path, architecture, graphs, more, reported):
     env = processes.simulated_gpu(tmp_path) | {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
     sizes = {"cudagraph_mode": graphs, "cudagraph_capture_sizes": [4, 16, 256]}
     flags = ["--max-model-len", "512", "--max-num-seqs", "16", "-cc", json.dumps(sizes)]
-    done = check(tiny("qwen2"), *flags, "--max-num-batched-tokens", "256", env=env)
+    done = check(
+        tiny(architecture), *flags, *more.split(), "--max-num-batched-tokens", "256", env=env
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(rf"graphs +{graphs}, .*steps: \d+ FULL", done.stdout)
-    assert "prefix hit" in done.stdout
+    assert "prefix hit" in done.stdout and re.search(reported, done.stdout, re.S)
 
 
 @pytest.mark.parametrize("finding", FAULTS)

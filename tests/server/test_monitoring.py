@@ -94,6 +94,8 @@ def test_gauges_follow_a_request_and_return_to_zero_after_an_abort(server):
         next(lines)
         resident, logical, protected = (metric(server, name) for name in GAUGES)
         assert 100 <= resident <= 116 and logical >= 500 and protected == 20
+        assert 100 <= metric(server, "kvevict_resident_bytes") / (3 * 2 * 2 * 16 * 4) <= 116
+        assert metric(server, "kvevict_logical_bytes") >= 500 * 3 * 2 * 2 * 16 * 4
         wait_for(lambda: "tokens resident" in server.log())
     wait_for(lambda: not any(metric(server, name) for name in GAUGES), 3)
 

@@ -28,9 +28,13 @@ COMMON = {
     "pad_token_id": None,
 }
 GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 40}
+EXPERTS = {"head_dim": 32, "num_experts_per_tok": 2}
+DENSE_FIRST = {"first_k_dense_replace": 2, "n_routed_experts": 4, "n_group": 1, "topk_group": 1}
+ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
 ARCHITECTURES = {
     "llama": ("llama", {"num_hidden_layers": 3}),
+    "llama-32": ("llama", {"head_dim": 32}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "wide": ("qwen3", {"head_dim": 128, "num_key_value_heads": 4}),  # soon fills a pool
@@ -42,6 +46,49 @@ ARCHITECTURES = {
     "gemma3-two-groups": (
         "gemma3_text",
         GEMMA | {"num_hidden_layers": 3, "layer_types": [GLOBAL, LOCAL, GLOBAL]},
+    ),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": None}),
+    "gemma4-shared": (
+        "gemma4_text",
+        {
+            "head_dim": 32,
+            "global_head_dim": 64,
+            "sliding_window": 40,
+            "num_hidden_layers": 4,
+            "layer_types": [LOCAL, GLOBAL] * 2,
+            "num_kv_shared_layers": 2,
+            "hidden_size_per_layer_input": 8,
+            "vocab_size_per_layer_input": VOCAB,
+        },
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        EXPERTS
+        | {"num_local_experts": 4, "intermediate_size": 64, "sliding_window": 40}
+        | {"num_hidden_layers": 4},
+    ),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32}),
+    "minimax-m2": ("minimax_m2", EXPERTS | {"num_local_experts": 4}),
+    "glm4": ("glm4_moe", EXPERTS | DENSE_FIRST | {"use_qk_norm": True}),
+    "deepseek": (
+        "deepseek_v3",
+        DENSE_FIRST
+        | {"kv_lora_rank": 64, "q_lora_rank": 32, "num_key_value_heads": 4, "v_head_dim": 32}
+        | {"qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "num_experts_per_tok": 2},
+    ),
+    "qwen3.5": (
+        "qwen3_5_text",
+        {
+            "head_dim": 32,
+            "layer_types": ["linear_attention", GLOBAL],
+            "linear_key_head_dim": 16,
+            "linear_value_head_dim": 16,
+            "linear_num_key_heads": 1,
+            "linear_num_value_heads": 2,
+            "rope_parameters": ROPE
+            | {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
+            | {"mrope_interleaved": True},
+        },
     ),
 }
 
@@ -72,6 +119,8 @@ def save(architecture, folder):
         for name, weight in model.named_parameters():
             if "norm" in name or "bias" in name:  # at their defaults, skipping these would not show
                 weight.data += 0.2 * torch.randn_like(weight)
+            if "sinks" in name:
+                weight.data = 3 + 2 * torch.randn_like(weight)
         model.save_pretrained(folder)
         tokenizer().save_pretrained(folder)
     return str(folder)

@@ -6,6 +6,7 @@ It shares no code with the product. It keeps every key, and walks through the to
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +16,9 @@ from tests.support import reference_policies as methods
 
 PROBE = 32
 TOLERANCE = 2e-4
+
+_reading = []
+"""The rules, order and heads of the sequence that is being read."""
 
 
 @dataclass
@@ -27,6 +31,14 @@ class Rules:
     can_probe: bool = True
     ranks: tuple = (1, 1)
     """Pipeline stages, and tensor-parallel ranks."""
+    rounding: Callable | None = None
+    """Given a layer's index and its `[heads, tokens, size]` of "q", "k" or "v"."""
+    exact_prompt: bool = False
+    """Whether the prompt attends to itself without that rounding."""
+    one_wrong: bool = False
+    """Whether one head loses its best entry at the first cut. A bound must notice that."""
+    images: dict | None = None
+    """What the model takes beside the tokens."""
 
     def __post_init__(self):
         get = self.fields.get
@@ -68,24 +80,58 @@ class Rules:
         return count >= self.first_late and (count - self.first_late) % self.interval == 0
 
 
-def _attention(module, query, key, value, attention_mask, scaling, rules, order, layers, **kwargs):
+def _latent(module, q, k, ranks):
+    """MLA as one KV head on each rank, whose key is all that is stored."""
+    latent, size = module.latent.flatten(0, -2).double(), module.qk_nope_head_dim
+    up = module.kv_b_proj.weight.double().unflatten(0, (len(q), -1))
+    q = torch.cat([q[..., :size] @ up[:, :size], q[..., size:]], -1)
+    k = torch.cat([latent, k[0, :, size:]], -1)
+    return q, k.expand(ranks, -1, -1), latent.expand(ranks, -1, -1), up[:, size:]
+
+
+def _attention(module, query, key, value, attention_mask, scaling, **kwargs):
     """For the tokens since the last cut. `order` lists (position, is_probe) for all so far."""
-    q, k, v = query[0].double(), key[0].double(), value[0].double()
-    q = (q * scaling).unflatten(0, (len(k), -1))
-    window = kwargs.get("sliding_window")
-    positions = [position for position, _ in order]
-    projection = module.o_proj.weight.double().unflatten(1, (len(k), q.shape[1], -1))
-    heads = layers.setdefault(module.layer_idx, list(map(methods.Head, projection.unbind(1))))
-    out, first = torch.zeros_like(q), len(order) - k.shape[1]
+    rules, order, layers = _reading
+    q, k, v, up = query[0], key[0], value[0], None
+    projection = module.o_proj.weight.double().unflatten(1, (len(q), -1))
+    if hasattr(module, "kv_lora_rank"):
+        q, k, v, up = _latent(module, q.double(), k.double(), rules.ranks[1])
+        projection = torch.einsum("ohv,hvr->ohr", projection, up)
+    exact_k, exact_v = k.double(), v.double()
+    if rules.rounding:
+        q, k, v = (rules.rounding(module.layer_idx, *x) for x in zip((q, k, v), "qkv", strict=True))
+    q, k, v = (q.double() * scaling).unflatten(0, (len(k), -1)), k.double(), v.double()
+    window, positions = kwargs.get("sliding_window"), [position for position, _ in order]
+    by_head = projection.unflatten(1, (len(k), -1)).unbind(1)
+    heads = layers.setdefault(module, list(map(methods.Head, by_head)))
+    out, first = q.new_zeros(*q.shape[:-1], v.shape[-1]), len(order) - k.shape[1]
     for h, head in enumerate(heads):
         head.extend(q[h], k[h], v[h], positions)
+        head.cap, head.window = kwargs.get("softcap"), window
+        if (sinks := kwargs.get("s_aux")) is not None:
+            head.sinks = sinks.double().view(len(k), -1)[h]
         for t, (position, _) in enumerate(order[first:]):
             head.held.append(first + t)
             seen = [i for i in head.held if not window or positions[i] > position - window]
-            weights = (q[h, :, t] @ head.k[seen].T).softmax(-1)
+            weights = head.softmax(q[h, :, t] @ head.k[seen].T)
             out[h, :, t] = weights @ head.v[seen]
+            if rules.exact_prompt and position < rules.prompt:
+                out[h, :, t] = head.softmax(q[h, :, t] @ exact_k[h, seen].T) @ exact_v[h, seen]
             head.observe(seen, weights.mean(0), position, position >= rules.prompt)
-    return out.flatten(0, 1).transpose(0, 1)[None].to(query.dtype), None
+    out = out.flatten(0, 1) if up is None else out.flatten(0, 1) @ up.mT
+    return out.transpose(0, 1)[None].to(query.dtype), None
+
+
+def _remember(recurrent):
+    """It sees one stretch of tokens at a time, so it reads all the earlier ones again."""
+    forward = recurrent.forward
+
+    def from_the_start(hidden_states, **options):
+        earlier = recurrent.earlier if hidden_states.shape[1] < len(_reading[1]) else []
+        recurrent.earlier = [*earlier, hidden_states]
+        return forward(torch.cat(recurrent.earlier, 1))[:, -hidden_states.shape[1] :]
+
+    recurrent.forward = from_the_start
 
 
 transformers.AttentionInterface.register("masked_reference", _attention)
@@ -93,36 +139,60 @@ transformers.AttentionInterface.register("masked_reference", _attention)
 
 @functools.cache
 def load(path, attention="masked_reference"):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        path, dtype=torch.float32, attn_implementation=attention
-    )
+    kind = transformers.AutoModelForCausalLM
+    if hasattr(transformers.AutoConfig.from_pretrained(path), "vision_config"):
+        kind = transformers.AutoModelForImageTextToText
+        attention = {"text_config": attention, "vision_config": "eager"}
+    model = kind.from_pretrained(path, dtype=torch.float32, attn_implementation=attention)
+    for module in model.modules() if attention == "masked_reference" else ():
+        if hasattr(module, "conv1d"):
+            _remember(module)
+        if hasattr(module, "kv_a_layernorm"):
+            keep = functools.partial(setattr, module, "latent")
+            module.kv_a_layernorm.register_forward_hook(lambda *args, keep=keep: keep(args[-1]))
+    return model
+
+
+def _whole(path, ids, images):
+    """With the full cache: the logits, and what the text model was given."""
+    model, given = load(path, "eager"), {}
+    if not images:
+        return model(torch.tensor([ids])).logits[0], given
+    tokens = torch.tensor([ids])
+    with model.model.language_model.register_forward_pre_hook(
+        lambda _, args, kwargs: given.update(kwargs), with_kwargs=True
+    ):
+        kinds = (tokens == model.config.image_token_id).int()
+        return model(tokens, mm_token_type_ids=kinds, use_cache=False, **images).logits[0], given
 
 
 @torch.no_grad()
 def logprobs(path, prompt, output, rules):
     """`[len(output), vocabulary]`: the distribution from which each output token is drawn."""
-    ids = [*prompt, *output[:-1]]
-    if not rules.fields or rules.policy == "none":
-        return load(path, "eager")(torch.tensor([ids])).logits[0, -len(output) :].log_softmax(-1)
+    ids, plain = [*prompt, *output[:-1]], not rules.fields or rules.policy == "none"
+    if plain and not rules.rounding:
+        return _whole(path, ids, rules.images)[0][-len(output) :].log_softmax(-1)
     model, order, layers, logits = load(path), [], {}, []
-    kinds = getattr(model.config, "layer_types", None) or [""] * model.config.num_hidden_layers
-    stops = [n for n in range(1, len(ids)) if rules.is_cut(n) or n == rules.look]
+    given = rules.images and _whole(path, ids, rules.images)[1]
+    _reading[:] = rules, order, layers
+    stops = [n for n in range(1, len(ids)) if not plain and (rules.is_cut(n) or n == rules.look)]
     for start, count in itertools.pairwise([0, *stops, len(ids)]):
         probe = prompt[-PROBE:] if count in rules.early and rules.probe else []
         positions = range(start, count + len(probe))
         order += [(position, position >= count) for position in positions]
-        found = model(
-            torch.tensor([ids[start:count] + probe]),
-            position_ids=torch.tensor([positions]),
-            use_cache=False,
-            rules=rules,
-            order=order,
-            layers=layers,
-        )
-        logits.append(found.logits[0, : count - start])
-        evicting = [layers[i] for i, kind in enumerate(kinds) if kind != "sliding_attention"]
+        inputs = {"input_ids": torch.tensor([ids[start:count] + probe])}
+        inputs["position_ids"] = torch.tensor([positions])
+        if given:
+            inputs = {"inputs_embeds": given["inputs_embeds"][:, start:count]}
+            inputs["position_ids"] = given["position_ids"][..., start:count]
+        logits.append(model(**inputs, use_cache=False).logits[0, : count - start])
+        full = {module: heads for module, heads in layers.items() if not heads[0].window}
+        sharing = [full.pop(m) for m in list(full) if getattr(m, "is_kv_shared_layer", False)]
         if count in stops:
-            methods.cut(rules, evicting, count)
+            methods.cut(rules, owners := list(full.values()), count)
+            for heads in sharing:  # they read the last layer that has a cache
+                for head, owner in zip(heads, owners[-1], strict=True):
+                    head.held = owner.held
         for head in itertools.chain(*layers.values()):
             head.held = [i for i in head.held if not order[i][1]]
     return torch.cat(logits)[-len(output) :].log_softmax(-1)
@@ -141,10 +211,10 @@ def error(path, result, fields, **options):
     return math.inf if any(map(math.isnan, gaps)) else max(gaps)
 
 
-def check(path, cases, results, **options):
+def check(path, cases, results, bound=TOLERANCE, **options):
     """Each result matches the reference and, if anything was evicted, the full cache does not."""
     for (_, fields), result in zip(cases, results, strict=True):
         label = (len(result.prompt_token_ids), fields)
-        assert error(path, result, fields, **options) < TOLERANCE, label
+        assert error(path, result, fields, **options) < bound, label
         if (result.kv_eviction or {}).get("evicted_tokens", 0) > 16:
-            assert error(path, result, None) > 50 * TOLERANCE, label
+            assert error(path, result, None, **options) > max(50 * TOLERANCE, bound), label

@@ -17,6 +17,18 @@ class Head:
         self.q = self.k = self.v = self.total = torch.zeros(0, dtype=torch.float64)
         self.used = torch.zeros(0, dtype=torch.int64)
 
+    cap, sinks = None, None
+
+    def softmax(self, logits, hidden=False):
+        """For `[group, ..., entries]`."""
+        if self.cap:
+            logits = self.cap * (logits / self.cap).tanh()
+        logits = logits.masked_fill(torch.as_tensor(hidden), -torch.inf)
+        if self.sinks is None:
+            return logits.softmax(-1)
+        sinks = self.sinks.view(-1, *[1] * (logits.ndim - 1)).expand(*logits.shape[:-1], 1)
+        return torch.cat([logits, sinks], -1).softmax(-1)[..., :-1]
+
     def extend(self, q, k, v, positions):
         self.q, self.positions = torch.cat([self.q, q], 1), positions
         self.k, self.v = torch.cat([self.k, k]), torch.cat([self.v, v])
@@ -32,7 +44,7 @@ class Head:
         """`[group, count, held]` for the newest `count` queries."""
         held = torch.tensor(self.held)
         logits = self.q[:, held[-count:]] @ self.k[held].T
-        return logits.masked_fill(held > held[-count:, None], -torch.inf).softmax(-1)
+        return self.softmax(logits, held > held[-count:, None])
 
 
 def _pooled(scores, count, width, combine):
@@ -79,7 +91,7 @@ def readahead(rules, head, heads, count, **_):
     window, held = max(rules.window, 1), torch.tensor(head.held)
     asking = torch.arange(len(head.k))[-window:]
     logits = head.q[:, asking] @ head.k[held].T
-    weights = logits.masked_fill(held > asking[:, None], -torch.inf).softmax(-1).nan_to_num(0)
+    weights = head.softmax(logits, held > asking[:, None]).nan_to_num(0)
     positions = [head.positions[i] for i in head.held]
     votes = dict(zip(positions, weights.amax((0, 1)).tolist(), strict=True))
     votes |= dict.fromkeys(range(rules.prefix), 0)
@@ -202,5 +214,8 @@ def cut(rules, layers, count):
         for heads, keeps in zip(layers, counts, strict=True):
             for head in heads:
                 head.keeps = keeps
+    if rules.one_wrong and not early and count == rules.first_late:
+        ranking = layers[-1][0].ranking
+        ranking.append(ranking.pop(next(i for i, (forced, *_) in enumerate(ranking) if not forced)))
     for head in (head for heads in layers for head in heads):
         head.held = sorted(i for *_, i in head.ranking[: head.keeps])

@@ -6,7 +6,10 @@ request reads back exactly what it wrote or kept.
 
 import collections
 import copy
+import math
+import random
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -14,17 +17,18 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 from vllm import EngineArgs, SamplingParams
-from vllm.config import CUDAGraphMode
+from vllm.config import CUDAGraphMode, SpeculativeConfig
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, MambaSpec
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from tests.support.models import tokens
 from vllm_kvevict.cut.footprint import SPILL_ROWS
+from vllm_kvevict.engine.config import demand
 from vllm_kvevict.engine.messages import attach_plan, step_of, take_ledger
 from vllm_kvevict.engine.scheduling.manager import EvictingManager
 from vllm_kvevict.engine.scheduling.progress import Dormant
@@ -73,7 +77,8 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         self.scheduler = build(config, layout, blocks)
         self.seen, self.can_probe = seen, layout != "qwen3.5"
-        self.depth = 2 if config.scheduler_config.async_scheduling else 1
+        self.depth, self.drafts = config.max_concurrent_batches, config.num_speculative_tokens
+        self.ring, self.choose = demand(config).window, random.Random(0)
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self.requests, self.in_flight = [], collections.deque()
         self.slots, self.running, self.queries = {}, {}, {}
@@ -128,6 +133,10 @@ class Machine(RuleBasedStateMachine):
             self.in_flight.append((output, self.execute(output)))
             if len(self.in_flight) == self.depth:
                 self.read_ledgers(self.scheduler.update_from_output(*self.in_flight.popleft()))
+            if self.drafts and self.depth == 1:
+                names = [request.request_id for request in self.scheduler.running]
+                drafts = [[SAMPLED] * self.drafts for _ in names]
+                self.scheduler.update_draft_token_ids(DraftTokenIds(names, drafts))
             self.blocks_are_accounted_for()
 
     def read_ledgers(self, by_client):
@@ -159,7 +168,7 @@ class Machine(RuleBasedStateMachine):
                 self.seen["hit"] += bool(held and request.plan)
             state = self.running[new.req_id]
             state.table, state.start = list(new.block_ids[0]), new.num_computed_tokens
-            state.text = list(new.prefill_token_ids)
+            state.text, state.stop = list(new.prefill_token_ids), math.inf
         for name, blocks, start in zip(
             cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True
         ):
@@ -167,14 +176,28 @@ class Machine(RuleBasedStateMachine):
             state.table = ([] if name in step.replaced else state.table) + list(
                 blocks[0] if blocks else []
             )
-            state.start = start
+            assert state.start == start or (self.drafts and state.start < start)
+        for name, stop in step.stops.items():
+            self.running[name].stop = stop
         for name, ring in step.rings.items():
             self.running[name].ring, self.running[name].paused = ring, False
         self.seen["waited for a ring"] += bool(self.scheduler.rings.refused)
         sampled, live = [], {task.request_id for task in step.tasks if task.live}
         for name, count in output.num_scheduled_tokens.items():
             request, state = self.requests[int(name)], self.running[name]
-            for position in range(state.start, state.start + count):
+            drafts = len(output.scheduled_spec_decode_tokens.get(name, ()))
+            end = first_draft = state.start + count - drafts
+            while (
+                len(state.text)
+                < first_draft
+                <= end
+                < min(first_draft + drafts, state.stop - self.depth)
+                and self.choose.random() < 0.75
+            ):
+                end += 1
+            self.seen["accepted"] += end - first_draft
+            self.seen["fenced"] += end == state.stop - self.depth < first_draft + drafts
+            for position in range(state.start, end):
                 true = (
                     position >= len(state.text)
                     or state.text[position] == request.all_token_ids[position]
@@ -183,8 +206,15 @@ class Machine(RuleBasedStateMachine):
                 state.held.append(self.label(request, position) if exact else (name, position))
                 self.slots[self.slot(state.table, len(state.held) - 1)] = state.held[-1]
                 if not state.paused and name not in live:
-                    self.queries[state.ring, position % RING] = (name, position)
-            sampled.append([SAMPLED] * (state.start + count >= len(state.text)))
+                    self.queries[state.ring, position % self.ring] = (name, position)
+            for i in range(first_draft + drafts - end + self.scheduler.num_lookahead_tokens):
+                block, _ = slot = self.slot(state.table, len(state.held) + i)
+                assert self.pool.blocks[block].ref_cnt == 1
+                self.slots[slot] = "rejected"
+                if end + i < min(first_draft + drafts, state.stop) and not state.paused:
+                    self.queries[state.ring, (end + i) % self.ring] = "rejected"
+            sampled.append([SAMPLED] * (1 + end - first_draft) * (end >= len(state.text)))
+            state.start = end
         for name in output.num_scheduled_tokens:
             state = self.running[name]
             assert [
@@ -221,14 +251,14 @@ class Machine(RuleBasedStateMachine):
         wanted = range(task.first_query, task.start if task.live else task.end)
         if wanted and task.spill is None:
             assert state.ring in range(self.scheduler.rings.num_rings)
-            found = [self.queries[state.ring, position % RING] for position in wanted]
+            found = [self.queries[state.ring, position % self.ring] for position in wanted]
             assert found == [(task.request_id, position) for position in wanted]
         if task.returns_ring:
             state.ring = None
 
     def cut(self, task):
         plan, state = self.requests[int(task.request_id)].plan, self.running[task.request_id]
-        assert task.blocks[0] == state.table
+        assert task.blocks[0] == state.table and task.end == state.start
         assert state.looked == (plan.look if task.cut >= plan.prompt_tokens else 0)
         prefix = plan.protection.prefix
         state.held = state.held[:prefix] + state.held[prefix - plan.kept(task.cut) :]
@@ -249,7 +279,7 @@ class Machine(RuleBasedStateMachine):
     @staticmethod
     def label(request, position):
         """With the full cache, an entry depends on the tokens up to it and nothing else."""
-        return hash((*request.all_token_ids[: position + 1], SAMPLED)[: position + 1])
+        return hash((*request.all_token_ids[: position + 1], *[SAMPLED] * 16)[: position + 1])
 
     @invariant()
     def blocks_are_accounted_for(self):
@@ -261,9 +291,8 @@ class Machine(RuleBasedStateMachine):
         for name, progress in self.scheduler.progress.items():
             plan = progress.plan
             if progress.last_cut >= plan.prompt_tokens:
-                assert len(managers[0].req_to_blocks[name]) <= -(
-                    -(plan.capacity + plan.interval) // BLOCK
-                )
+                most = plan.capacity + plan.interval + (self.depth + 1) * self.drafts
+                assert len(managers[0].req_to_blocks[name]) <= -(-most // BLOCK)
             assert len(self.scheduler.requests[name].block_hashes) * BLOCK <= plan.first_cut
 
     @invariant()
@@ -329,6 +358,41 @@ def test_with_rings_scarce_none_is_leaked_or_shared_and_nobody_waits_for_ever(
         settings=settings(max_examples=30, stateful_step_count=25, phases=[Phase.generate]),
     )
     assert min(seen["waited for a ring"], seen["preempted"], seen["cut"]) > 5, seen
+
+
+def speculating(model, depth, drafts, lookahead):
+    """Set afterwards, as the CPU platform refuses it. Only a drafter that attends looks ahead."""
+    config = configure(model, async_scheduling=depth > 1)
+    config.scheduler_config.async_scheduling_depth = max(depth, 2)
+    config.speculative_config = SpeculativeConfig(
+        method="ngram",
+        num_speculative_tokens=drafts,
+        target_model_config=config.model_config,
+        target_parallel_config=config.parallel_config,
+    )
+    assert config.max_concurrent_batches == depth
+    ahead = property(lambda self: drafts * lookahead)
+    return config, mock.patch.object(type(config), "num_lookahead_tokens", ahead)
+
+
+@pytest.mark.parametrize(
+    ("layout", "depth", "drafts", "lookahead"),
+    [("plain", 1, 2, True), ("plain", 2, 3, True), ("sliding window", 3, 4, False)],
+)
+def test_with_drafts_in_flight_each_cut_falls_exactly_and_finds_its_queries(
+    tiny, layout, depth, drafts, lookahead
+):
+    (config, looking_ahead), seen = (
+        speculating(tiny(), depth, drafts, lookahead),
+        collections.Counter(),
+    )
+    with looking_ahead:
+        run_state_machine_as_test(
+            lambda: Machine(copy.copy(config), layout, seen, blocks=19),
+            settings=settings(max_examples=40, stateful_step_count=25, phases=[Phase.generate]),
+        )
+    assert min(seen[event] for event in ("preempted", "hit", "cut", "accepted", "fenced")) > 5, seen
+    assert seen["woken late"], seen
 
 
 def test_a_request_that_cannot_fit_and_slips_past_the_front_end_fails_alone(tiny):

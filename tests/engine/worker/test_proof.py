@@ -68,10 +68,11 @@ def test_so_is_one_whose_graphs_would_not_see_a_step(fault):
 
 
 def test_a_soft_cap_is_found_inside_a_composite_backend(llm, monkeypatch):
-    impl = next(iter(engines.evictor(llm).layers.values())).impl
+    impl = (kind := engines.evictor(llm).bank.kinds[0]).layer.impl
     halves = (impl, types.SimpleNamespace(logits_soft_cap=30.0))
     monkeypatch.setattr(impl, "get_impl_variants", lambda: halves)
-    with pytest.raises(ValueError, match="soft-capped"):
+    assert kind.cap == 30
+    with pytest.raises(ValueError, match="different shapes or soft caps"):
         layers.evicting_layers(llm.llm_engine.vllm_config)
 
 

@@ -7,28 +7,45 @@ import torch
 from tests.support.simgpu.graphs import kernel
 
 
-def _attend(q, k, v, out, bounds, lengths, longest, table, scale, window):
+def _attend(q, k, v, out, bounds, lengths, longest, table, scale, window, **rule):
     """`k`, `v`: `[pages, page_size, kv_heads, size]`. A `window` of -1 is none."""
     assert longest >= lengths.max()
-    bounds = bounds.tolist()
+    bounds, group = bounds.tolist(), q.shape[1] // k.shape[2]
     for row, length in enumerate(lengths.tolist()):
         first, last = bounds[row : row + 2]
         if first < last and length:  # else the row is padding
             slots = torch.arange(length)
             age = slots[first - last :, None] - slots
+            hidden = (age < 0) | (age > (length if window < 0 else window))
             where = table[row, slots // k.shape[1]].long(), slots % k.shape[1]
-            out[first:last] = torch.nn.functional.scaled_dot_product_attention(
-                *(x.transpose(0, 1) for x in (q[first:last], k[where], v[where])),
-                attn_mask=(age >= 0) & (age <= (length if window < 0 else window)),
-                scale=scale,
-                enable_gqa=True,
-            ).transpose(0, 1)
+            parts = [x.float().transpose(0, 1) for x in (q[first:last], k[where], v[where])]
+            parts[1:] = (x.repeat_interleave(group, 0) for x in parts[1:])
+            for part, name in zip(parts, "qkv", strict=True):
+                if k.element_size() == 1 and (factor := rule.get(f"{name}_descale")) is not None:
+                    parts["qkv".index(name)] = (
+                        part * factor[0].repeat_interleave(group)[:, None, None]
+                    )
+            queries, keys, values = parts
+            logits = queries @ keys.mT * scale
+            if cap := rule.get("softcap"):
+                logits = cap * (logits / cap).tanh()
+            logits = logits.masked_fill(hidden, -torch.inf)
+            if (sinks := rule.get("s_aux")) is not None:
+                logits = torch.cat([logits, sinks[:, None, None].expand(-1, last - first, 1)], -1)
+            values = values.masked_fill(hidden.all(0)[:, None], 0)  # freed pages may hold anything
+            out[first:last] = (logits.softmax(-1)[..., :length] @ values).transpose(0, 1)
+
+
+def to_fp8(numbers, scale):
+    return (numbers / scale.view(-1, 1)).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
 
 
 @kernel
-def write_cache(key, value, key_cache, value_cache, slots, *options):
+def write_cache(key, value, key_cache, value_cache, slots, kind, *scales):
     real = slots >= 0
     where = slots[real] // key_cache.shape[1], slots[real] % key_cache.shape[1]
+    if kind.startswith("fp8"):
+        key, value = map(to_fp8, (key, value), scales)
     key_cache[where], value_cache[where] = key[: len(real)][real], value[: len(real)][real]
 
 
@@ -38,7 +55,7 @@ def _flash_attention(q, k, v, out, cu_seqlens_q, seqused_k, max_seqlen_k, block_
     plan = options["scheduler_metadata"]
     assert options["causal"] and (plan is None or plan.equal(seqused_k))
     rule = options["softmax_scale"], options["window_size"][0]
-    _attend(q, k, v, out, cu_seqlens_q, seqused_k, max_seqlen_k, block_table, *rule)
+    _attend(q, k, v, out, cu_seqlens_q, seqused_k, max_seqlen_k, block_table, *rule, **options)
 
 
 @kernel
@@ -59,7 +76,8 @@ def install():
     triton_attn.MIN_LAUNCH_GRID_SIZE_2D = 0  # the split decode kernel is too slow to interpret
     fa_utils.get_flash_attn_version = flash_attn.get_flash_attn_version = lambda *a, **k: 3
     flash_attn.FlashAttentionMetadataBuilder._cudagraph_support = AttentionCGSupport.ALWAYS
-    flash_attn.flash_attn_supports_sinks = lambda: False
+    for feature in ("sinks", "kv_cache_dtype", "quant_query_input"):
+        setattr(flash_attn, f"flash_attn_supports_{feature}", lambda *a, **k: True)
     flash_attn.get_scheduler_metadata = lambda cache_seqlens, **options: cache_seqlens.clone()
     flash_attn.flash_attn_varlen_func = _flash_attention
     flash_attn.reshape_and_cache_flash = write_cache

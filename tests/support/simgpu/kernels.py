@@ -1,11 +1,21 @@
 """Run by `test_kernels` under Triton's interpreter: the kernels against the torch path."""
 
 import torch
+import triton
+import triton.language as tl
 
 from tests.support import fused
 from tests.support.simgpu import interpreter
-from vllm_kvevict.cache import numba_paged, selfcheck, triton_paged, triton_runs
+from vllm_kvevict.cache import (
+    formats,
+    numba_paged,
+    selfcheck,
+    triton_entries,
+    triton_paged,
+    triton_runs,
+)
 from vllm_kvevict.cache.paged import PagedCache
+from vllm_kvevict.cache.rules import Rules
 
 
 def compare(kind, dtype, size, group, queries, length, token_major):
@@ -33,6 +43,30 @@ def compare(kind, dtype, size, group, queries, length, token_major):
     return plain, pool.unbind()
 
 
+def decode_every_byte():
+    """The kernels' own decoding of fp8, against torch's."""
+    stored = torch.arange(256, dtype=torch.uint8)
+    for dtype, code in formats.FP8.items():
+        true, found = stored.view(dtype).float(), torch.empty(256)
+        _decode[(1,)](stored, found, code)
+        assert torch.equal(found[true.isfinite()], true[true.isfinite()]), dtype
+
+
+@triton.jit
+def _decode(stored, out, CODE: tl.constexpr):
+    rows, d = tl.arange(0, 16) * 16, tl.arange(0, 16)[None, :]
+    tl.store(out + rows[:, None] + d, triton_entries.load(stored + rows, rows >= 0, d, 0, 16, CODE))
+
+
+def pass_the_self_check(entry):
+    """With a soft cap, sinks and factors, too."""
+    views = [entry.encode(torch.zeros(1, 1, 1, entry.channels))]
+    rules = Rules(2.0, torch.ones(1, 1, 2), torch.ones(1, 1, 3))
+    assert (
+        selfcheck.disagreement(triton_paged.TritonCache, PagedCache(views, entry), 2, rules) < 1e-4
+    )
+
+
 def main():
     interpreter.speed_up()
     torch.manual_seed(0)
@@ -48,6 +82,8 @@ def main():
         setattr(triton_paged.TritonCache, broken, lambda self, a, b, *_, **__: torch.zeros(b.shape))
         assert selfcheck.accelerated(cache, layers, 2, True) is cache
         setattr(triton_paged.TritonCache, broken, original)
+    decode_every_byte()
+    pass_the_self_check(formats.ScaledPerToken(16, torch.int8))
     triton_runs.BLOCK = triton_runs.MOVE_BLOCK = 64  # so that runs take several
     fused.compare(triton_paged.TritonCache, triton_runs, 1, ["readahead", "pyramidkv", "h2o"], 4)
     with fused.wild_scores():

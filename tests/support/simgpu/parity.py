@@ -71,12 +71,12 @@ def check_reserve(llm):
 
 
 def check_new_weights(evictor):
-    before = evictor.output_metric.clone()
+    before = evictor.bank.output_metric.clone()
     for name, weight in evictor.runner.get_model().named_parameters():
         if "o_proj" in name:
             weight.data *= 2
     evictor.runner.on_target_weights_replaced()
-    assert evictor.output_metric.allclose(4 * before)
+    assert evictor.bank.output_metric.allclose(4 * before)
 
 
 def run(folder, architecture="qwen2", names=None, compiled=False, graphs=None, **options):

@@ -21,10 +21,15 @@ class SimulatedGpu(PortableCpuPlatform):
             cache._extensible_kv_cache_resolved = True
 
     @classmethod
-    def get_attn_backend_cls(cls, selected_backend, *args, **kwargs):
+    def get_attn_backend_cls(cls, selected_backend, attn_selector_config, *args, **kwargs):
         from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-        return (selected_backend or AttentionBackendEnum.FLASH_ATTN).get_path()
+        default = "TRITON_MLA" if attn_selector_config.use_mla else "FLASH_ATTN"
+        return (selected_backend or AttentionBackendEnum[default]).get_path()
+
+    @classmethod
+    def get_punica_wrapper(cls):
+        return "vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU"
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls):

@@ -7,7 +7,7 @@ from vllm.config import set_current_vllm_config
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker import gpu_worker
 
-from tests.support.simgpu import backends, graphs, interpreter, memory
+from tests.support.simgpu import backends, graphs, interpreter, layers, memory, offloading
 
 
 class SimulatedWorker(gpu_worker.Worker):
@@ -15,6 +15,10 @@ class SimulatedWorker(gpu_worker.Worker):
 
     def init_device(self):
         interpreter.speed_up()
+        interpreter.round_fp8_to_nearest()
+        layers.install(self.vllm_config)
+        if self.vllm_config.kv_transfer_config:
+            offloading.install()
         for part in (graphs, memory, backends):
             part.install()
         if "FLASHINFER" in str(self.vllm_config.attention_config.backend):

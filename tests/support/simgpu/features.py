@@ -1,0 +1,360 @@
+"""`python -m tests.support.simgpu.features SCENARIO FOLDER`, on the simulated GPU.
+
+Each of vLLM's features must match the masked reference under replayed graphs, after a prefix hit,
+and after a preemption.
+"""
+
+import collections
+import functools
+import os
+import random
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+
+from tests.support import checkpoints, engines, models, reference
+from tests.support.models import tokens
+from tests.support.simgpu.parity import count_steps
+
+FIELDS = {"kv_interval": 5, "kv_window": 6, "kv_pool": 3, "kv_capacity": 24}
+EVEN = ("snapkv", "h2o", "readahead-even", "rkv", "lru")
+"""Between them they use the fused scorer, the other kernels, torch's attention, and the keys."""
+UNEVEN = (*EVEN[:2], "readahead", "restkv", "keydiff")
+ROUNDED = 0.03
+"""The bound for a quantized cache, where float32's noise can tip an element's rounding."""
+DRAFTS = 3
+NGRAM = {"method": "ngram", "num_speculative_tokens": DRAFTS, "prompt_lookup_max": 3}
+
+
+def start(model, uneven=False, pool=2048, **options):
+    os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")  # starts sooner than the compiler
+    sizes = {"decode_cudagraph_capture_request_sizes": [4, 8]}
+    sizes["prefill_cudagraph_capture_token_sizes"] = [128]
+    defaults = {"max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 128}
+    defaults |= {"compilation_config": sizes, "kernel_config": {"enable_jit_warmup": False}}
+    return engines.start(model, pool, {"uneven": uneven}, **defaults | options)
+
+
+def cases_for(names, chunked=True, hybrid=False):
+    """A hybrid's blocks are larger, and a hit needs whole ones."""
+    cases = [(tokens(20), None)]
+    for i, name in enumerate(names):
+        delay = {"kv_delay": 5} if "readahead" in name else {}  # a look, then cuts
+        cases.append((tokens(60 + 80 * hybrid + i), FIELDS | {"kv_policy": name} | delay))
+    return cases + chunked * [(tokens(110), FIELDS | {"kv_prefill": "chunked", "kv_chunk": 32})]
+
+
+def preempt_once(llm):
+    """The pool seems full once the newest request has been cut twice."""
+    scheduler, done = engines.scheduler(llm), []
+    allocate = scheduler.kv_cache_manager.allocate_slots
+
+    def starving(request, *args, **kwargs):
+        if request.num_preemptions:
+            done.append(request)
+        progress = scheduler.progress.get(request.request_id)
+        again = progress and progress.last_cut > progress.plan.first_late_cut
+        starved = again and not done and request is scheduler.running[-1]
+        return None if starved else allocate(request, *args, **kwargs)
+
+    scheduler.kv_cache_manager.allocate_slots = starving
+    return done
+
+
+def exercise(llm, cases, output=12, send=engines.generate):
+    """Returns the cases, with one more that hits the prefix cache, and their results."""
+    steps, preempted = count_steps(engines.evictor(llm).runner), preempt_once(llm)
+    results = send(llm, cases, max_tokens=output)
+    results += send(llm, cases[1:2], max_tokens=output // 2)
+    assert results[-1].num_cached_tokens, f"blocks of {engines.scheduler(llm).block_size}"
+    assert preempted
+    assert not engines.blocks_in_use(llm)
+    assert steps["FULL", True] + steps["FULL", False], steps
+    assert llm.llm_engine.vllm_config.scheduler_config.async_scheduling
+    return [*cases, cases[1]], results
+
+
+def verify(model, cases, results, **options):
+    errors = [
+        reference.error(model, r, f, **options) for (_, f), r in zip(cases, results, strict=True)
+    ]
+    print("errors:", *(f"{error:.1e}" for error in errors))
+    bound = ROUNDED if options.get("rounding") else reference.TOLERANCE
+    wrong = reference.error(model, results[1], cases[1][1], one_wrong=True, **options)
+    print(f"with one wrong survivor: {wrong:.1e}")
+    reference.check(model, cases, results, bound, **options)
+    assert wrong > bound
+
+
+def fp8(numbers, scale):
+    return (numbers / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+
+
+def calibrated_rounding(per_head, layer, numbers, part):
+    scale = checkpoints.scale(layer, part, per_head)
+    return fp8(numbers, scale.repeat_interleave(len(numbers) // len(scale)).view(-1, 1, 1))
+
+
+def per_token_rounding(kind, layer, numbers, part):
+    scale = numbers.abs().amax(-1, keepdim=True) / {"int8": 127, "fp8": 448}[kind]
+    if part == "q":
+        return numbers
+    return (numbers / scale).round() * scale if kind == "int8" else fp8(numbers, scale)
+
+
+def family(save, architecture, uneven=False, names=None, can_probe=True, **options):
+    llm = start(model := save(architecture), uneven, **options)
+    assert engines.evictor(llm).cutter.compactor.fused or architecture == "deepseek"
+    cases = cases_for(names or (UNEVEN if uneven else EVEN), hybrid=not can_probe)
+    verify(model, *exercise(llm, cases), can_probe=can_probe)
+
+
+def calibrated(save, per_head):
+    llm = start(checkpoints.calibrated(model := save("qwen3"), per_head), uneven=True)
+    evictor, rounding = engines.evictor(llm), functools.partial(calibrated_rounding, per_head)
+    assert evictor.cutter.compactor.fused and (evictor.bank.rules.factors != 1).all()
+    assert llm.collective_rpc("kvevict_token_bytes") == [(2 * 2 * 64, 2 * 2 * 64 * 4)]
+    verify(model, *exercise(llm, cases_for(UNEVEN)), rounding=rounding)
+
+
+def per_token(save, kind):
+    """Only vLLM's Triton backend has these, and it is slow to interpret."""
+    options = {"attention_backend": "TRITON_ATTN", "kv_cache_dtype": f"{kind}_per_token_head"}
+    sizes = {"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_request_sizes": [4]}
+    llm = start(model := save("qwen3"), True, max_num_seqs=4, compilation_config=sizes, **options)
+    assert engines.evictor(llm).cutter.compactor.fused
+    done = exercise(llm, cases_for(["snapkv", "readahead", "keydiff"], chunked=False), 8)
+    verify(model, *done, rounding=functools.partial(per_token_rounding, kind))
+
+
+def latent_fp8(save):
+    """MLA reads a step's own prompt tokens unrounded, so each prompt is read alone, at once."""
+    llm = start(checkpoints.calibrated(model := save("deepseek"), per_head=False))
+    assert engines.evictor(llm).bank.entry.quantized
+
+    def rounding(layer, numbers, part):
+        return numbers if part == "q" else fp8(numbers, checkpoints.scale(layer, "k", False))
+
+    cases = cases_for(EVEN[:3], chunked=False)
+    results = [engines.generate(llm, [case], max_tokens=12)[0] for case in cases]
+    verify(model, cases, results, rounding=rounding, exact_prompt=True)
+
+
+def parallel(save, architecture, ranks, **options):
+    """Its workers are out of reach. With two tokens to choose from, ngram's drafts often hold."""
+    sizes = {"pipeline_parallel_size": ranks[0], "tensor_parallel_size": ranks[1]}
+    llm = start(model := save(architecture), **sizes, **options)
+    llm.collective_rpc("kvevict_audit", args=("start",))
+    cases, preempted = cases_for(EVEN[:3]), preempt_once(llm)
+    cases = [(prompt, f and f | {"kv_interval": 9}) for prompt, f in cases]
+    results = engines.generate(llm, cases, max_tokens=22, allowed_token_ids=[7, 9])
+    results += engines.generate(llm, cases[1:2], max_tokens=4)
+    assert results[-1].num_cached_tokens and preempted
+    assert all(r["steps"]["FULL"] for r in llm.collective_rpc("kvevict_audit", args=("describe",)))
+    verify(model, [*cases, cases[1]], results, ranks=ranks)
+
+
+def lora(save):
+    from vllm.lora.request import LoRARequest
+
+    adapter, merged = checkpoints.adapter(model := save("qwen3"))
+    llm = start(model, enable_lora=True, max_lora_rank=8)
+
+    def send(llm, cases, max_tokens):
+        prompts = [{"prompt_token_ids": prompt} for prompt, _ in cases]
+        params = [engines.params(fields, max_tokens) for _, fields in cases]
+        return llm.generate(prompts, params, lora_request=LoRARequest("a", 1, adapter))
+
+    verify(merged, *exercise(llm, cases := cases_for(["snapkv", "h2o", "keydiff"]), send=send))
+    (bare,) = engines.generate(llm, cases[1:2], max_tokens=6)
+    reference.check(model, cases[1:2], [bare])
+
+
+def image(save):
+    import transformers
+    from PIL import Image
+
+    model, marks = checkpoints.qwen_vl(Path(save("qwen2")).with_name("vl"))
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 255, (168, 168, 3), np.uint8))
+    options = {"limit_mm_per_prompt": {"image": 1, "video": 0}, "skip_mm_profiling": True}
+    options |= {"mm_processor_kwargs": {"max_pixels": 168 * 168}}
+    llm = start(model, mm_encoder_attn_backend="TORCH_SDPA", **options)
+
+    def send(llm, cases, max_tokens):
+        ids = ([*prompt[:8], *marks, *prompt[40:]] for prompt, _ in cases)
+        prompts = [{"prompt_token_ids": i, "multi_modal_data": {"image": picture}} for i in ids]
+        return llm.generate(prompts, [engines.params(fields, max_tokens) for _, fields in cases])
+
+    pixels = transformers.Qwen2VLImageProcessor()(picture, return_tensors="pt")
+    verify(model, *exercise(llm, cases_for(EVEN[:3]), send=send), can_probe=False, images=pixels)
+
+
+def draft_from(llm, answers):
+    """Random drafters are never right. So drafts are the true answers, with a quarter spoilt."""
+    runner, choose, counts = engines.evictor(llm).runner, random.Random(0), []
+    propose, states = runner.speculator.propose, runner.req_states
+
+    def from_answers(batch, *args, **kwargs):
+        drafts = propose(batch, *args, **kwargs).clone()
+        counts.append(batch.num_reqs)
+        for row, seat in enumerate(batch.idx_mapping_np):
+            known, answer = int(states.total_len.gpu[seat]), answers[states.prompt_len.np[seat]]
+            for i, token in enumerate(answer[known : known + drafts.shape[1]]):
+                drafts[row, i] = token if choose.random() > 0.25 else 7
+        return drafts
+
+    runner.speculator.propose = from_answers
+    return counts
+
+
+def watch_drafter(llm):
+    """Each of its passes, replayed or not, must read just what is held, the new key included."""
+    from tests.support.simgpu import backends
+
+    evictor, attend, seen = engines.evictor(llm), backends._attend, []
+    runner, propose = evictor.runner, evictor.runner.speculator.propose
+    inputs, write = runner.speculator.input_buffers, runner.block_tables.slot_mappings
+    (name,) = evictor.banks[1].layers
+    groups = runner.kv_cache_config.kv_cache_groups
+    (group,) = (i for i, each in enumerate(groups) if name in each.layer_names)
+
+    def watching(q, k, v, out, bounds, lengths, longest, table, *args, **rule):
+        for row, seat in enumerate(runner.speculator.idx_mapping[: len(lengths)].tolist()):
+            if seat >= 0 and lengths[row]:
+                last, slot = int(bounds[row + 1]) - 1, int(lengths[row]) - 1
+                assert (
+                    write[group, last]
+                    == table[row, slot // k.shape[1]] * k.shape[1] + slot % k.shape[1]
+                )
+                if len(q) == len(lengths):
+                    assert slot == inputs.positions[last] - evictor.addressing.evicted[seat]
+                    seen.append(evictor.addressing.evicted[seat])
+        attend(q, k, v, out, bounds, lengths, longest, table, *args, **rule)
+
+    runner.speculator.propose = mock.patch.object(backends, "_attend", watching)(propose)
+    return seen
+
+
+def greedy(model, prompt, fields, count, **options):
+    """The reference's own answer. Each pass settles at least one more token."""
+    rules, answer = reference.Rules(fields or {}, len(prompt), **options), []
+    while len(answer) < count:
+        answer.append(int(reference.logprobs(model, prompt, [*answer, 0], rules)[-1].argmax()))
+    return answer
+
+
+def speculation(save, method, architecture="llama", can_probe=True, **options):
+    model = served = save(architecture)
+    config = {"method": method, "num_speculative_tokens": DRAFTS}
+    if method == "ngram":
+        config = NGRAM
+    elif method == "mtp":
+        served = checkpoints.with_mtp(model)
+    else:
+        like = save("llama" if architecture == "llama" else "llama-32")
+        config["model"] = checkpoints.eagle(like, 3 if method == "eagle3" else 1)
+    names, output = ["snapkv", "h2o", "readahead-even"], 24
+    cases = [(p, f and f | {"kv_interval": 11}) for p, f in cases_for(names, hybrid=not can_probe)]
+    answers = {len(p): p + greedy(model, p, f, output, can_probe=can_probe) for p, f in cases}
+    llm = start(served, speculative_config=config, **options)
+    proposed = draft_from(llm, answers)
+    watched = watch_drafter(llm) if method != "ngram" else [1]
+    cases, results = exercise(llm, cases, output)
+    for (prompt, _), result in zip(cases, results, strict=True):
+        found = prompt + list(result.outputs[0].token_ids)
+        assert found == answers[len(prompt)][: len(found)]
+    verify(model, cases, results, can_probe=can_probe)
+    total = sum(len(result.outputs[0].token_ids) for result in results)
+    print(f"{total} tokens in {sum(proposed)} steps")
+    assert total / (1 + DRAFTS) < sum(proposed) < 0.9 * total and any(watched)
+
+
+def speculation_cost(save, output=385):
+    """Steps for one answer, with eviction at its default interval and without. One in four drafts
+    is wrong, at the same positions for both."""
+    llm = start(save("llama"), speculative_config=NGRAM, max_model_len=512)
+    runner, steps = engines.evictor(llm).runner, collections.Counter()
+    answer = torch.tensor(random.Random(0).choices([9, 9, 9, 7], k=600))
+
+    def propose(batch, *args, **kwargs):
+        steps.update(name.partition("-")[0] for name in batch.req_ids)
+        return answer[
+            runner.req_states.total_len.gpu[batch.idx_mapping, None] + torch.arange(DRAFTS)
+        ]
+
+    runner.speculator.propose = propose
+    cases = [(tokens(60), None), (tokens(60, 1), {"kv_capacity": 48})]
+    _, cut = engines.generate(llm, cases, max_tokens=output, allowed_token_ids=[9], logprobs=None)
+    plain, evicting = (steps[name] for name in sorted(steps))
+    print(f"{output} tokens in {evicting} steps, against {plain} without eviction")
+    assert cut.kv_eviction["evicted_tokens"] == 12 + 3 * 128 and plain < evicting <= 1.1 * plain
+
+
+def offloading(save, architecture="qwen3", pool=320, **options):
+    llm = start(model := save(architecture), pool=pool, kv_offloading_size=0.01, **options)
+
+    def send(*cases):
+        """Then nothing stays cached on the device, so that a hit is one from host memory."""
+        results = engines.generate(llm, cases, max_tokens=7)
+        reference.check(model, cases, results)
+        for _ in range(100):
+            if llm.reset_prefix_cache():
+                return [result.num_cached_tokens for result in results]
+            llm.llm_engine.step()
+        raise AssertionError("blocks are still held")
+
+    document, late = tokens(130), FIELDS | {"kv_delay": 2}
+    assert send((document, FIELDS), (tokens(140), None), (tokens(90), None)) == [0, 0, 0]
+    assert min(send((document, None), (tokens(140), None), (tokens(90), None))) >= 80
+    assert min(send((document, FIELDS), (document + tokens(9), late))) >= 112
+    chunked = FIELDS | {"kv_prefill": "chunked", "kv_chunk": 32}
+    long = min(engines.scheduler(llm).pool_tokens, 256) - 12  # too long for its cut to copy
+    for prompt, fields in (tokens(long), FIELDS), (tokens(long - 2), late), (tokens(150), chunked):
+        assert send((prompt, fields)) == [0]
+        send((prompt, None))
+    verify(model, *exercise(llm, cases_for(EVEN[:2], chunked=False)))
+
+
+SHARED = {"architecture": "gemma4-shared", "attention_backend": "FLASH_ATTN"}
+HYBRID = {"can_probe": False, "block_size": None}
+SCENARIOS = {
+    "fp8": (calibrated, {"per_head": False}),
+    "fp8-per-head": (calibrated, {"per_head": True}),
+    "int8-per-token": (per_token, {"kind": "int8"}),
+    "fp8-per-token": (per_token, {"kind": "fp8"}),
+    "gpt-oss": (family, {"architecture": "gpt-oss", "uneven": True}),
+    "soft-cap": (family, {"architecture": "gemma2", "uneven": True}),
+    "shared-kv": (family, SHARED),
+    "fast-prefill": (family, SHARED | {"kv_sharing_fast_prefill": True, "names": EVEN[:1]}),
+    "mla-fp8": (latent_fp8, {}),
+    "mla-tp": (parallel, {"architecture": "deepseek", "ranks": (1, 2)}),
+    "ngram-pp": (parallel, {"architecture": "llama", "ranks": (2, 1), "speculative_config": NGRAM}),
+    "mla": (family, {"architecture": "deepseek"}),
+    "experts": (family, {"architecture": "qwen3-moe", "names": EVEN[:1]}),
+    "glm": (family, {"architecture": "glm4", "names": EVEN[:1]}),
+    "minimax": (family, {"architecture": "minimax-m2", "names": EVEN[:1]}),
+    "hybrid": (family, {"architecture": "qwen3.5", "uneven": True, "names": UNEVEN[:3], **HYBRID}),
+    "lora": (lora, {}),
+    "image": (image, {}),
+    "ngram": (speculation, {"method": "ngram"}),
+    "eagle": (speculation, {"method": "eagle"}),
+    "eagle3": (speculation, {"method": "eagle3", "architecture": "gpt-oss"}),
+    "mla-eagle3": (speculation, {"method": "eagle3", "architecture": "deepseek"}),
+    "mtp": (speculation, {"method": "mtp", "architecture": "qwen3.5", **HYBRID}),
+    "speculation-cost": (speculation_cost, {}),
+    "offloading": (offloading, {"pool": 256}),
+    "offloading-windows": (offloading, {"architecture": "gpt-oss", "pool": 640}),
+}
+
+
+def main(name, folder):
+    run, options = SCENARIOS[name]
+    run(lambda architecture: models.save(architecture, Path(folder, architecture)), **options)
+    print("It matched.")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
