@@ -11,10 +11,12 @@ LEFT = {
     "vllm_kvevict.engine.config": "Any",
     "vllm_kvevict.engine.evictor": (
         "Any Job NEVER PagedCache SPILL_ROWS Stopwatch Task accelerated around compaction "
-        "current_platform np open_cache output_metric shape_of tile_size torch_utils"
+        "current_platform np open_cache output_metric shape_of tile_size torch_utils "
+        "Compactor QueryStore tensor_model_parallel_all_reduce"
     ),
     "vllm_kvevict.engine.exchange": "Any",
     "vllm_kvevict.engine.hooks": "Any",
+    "vllm_kvevict.engine.layers": "dataclass",
     "vllm_kvevict.engine.manager": "dataclass policies",
     "vllm_kvevict.engine.messages": "Any SPILL_ROWS",
     "vllm_kvevict.engine.outputs": "Any around asdict install",
@@ -46,7 +48,9 @@ HOMES = {
     ".cache.numba_support": "FAST_MATH exp",
     ".cache.numba_tile": "LANES multiply_tile",
     ".cache.paged": "PagedCache open_cache tile_size",
+    ".cache.queries": "QueryStore",
     ".cache.selfcheck": "accelerated",
+    ".cut.compaction": "Compactor",
     ".cut.compaction:": "compaction",
     ".cut.footprint": "BYTES_PER_ENTRY SPILL_ROWS STATE_BYTES_PER_ENTRY",
     ".cut.selection:": "selection",
@@ -92,6 +96,7 @@ HOMES = {
     "torch.nn.functional:": "F",
     "torch:": "torch",
     "typing": "Any",
+    "vllm.distributed": "tensor_model_parallel_all_reduce",
     "vllm.engine.arg_utils": "AsyncEngineArgs EngineArgs",
     "vllm.entrypoints.openai.responses.serving": "OpenAIServingResponses",
     "vllm.exceptions": "VLLMValidationError",
