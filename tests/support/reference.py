@@ -107,7 +107,7 @@ def _attention(module, query, key, value, attention_mask, scaling, **kwargs):
     out, first = q.new_zeros(*q.shape[:-1], v.shape[-1]), len(order) - k.shape[1]
     for h, head in enumerate(heads):
         head.extend(q[h], k[h], v[h], positions)
-        head.cap, head.window = kwargs.get("softcap"), window
+        head.cap = kwargs.get("softcap")
         if (sinks := kwargs.get("s_aux")) is not None:
             head.sinks = sinks.double().view(len(k), -1)[h]
         for t, (position, _) in enumerate(order[first:]):
@@ -174,6 +174,7 @@ def logprobs(path, prompt, output, rules):
         return _whole(path, ids, rules.images)[0][-len(output) :].log_softmax(-1)
     model, order, layers, logits = load(path), [], {}, []
     given = rules.images and _whole(path, ids, rules.images)[1]
+    kinds = getattr(model.config.get_text_config(), "layer_types", None)
     _reading[:] = rules, order, layers
     stops = [n for n in range(1, len(ids)) if not plain and (rules.is_cut(n) or n == rules.look)]
     for start, count in itertools.pairwise([0, *stops, len(ids)]):
@@ -186,7 +187,7 @@ def logprobs(path, prompt, output, rules):
             inputs = {"inputs_embeds": given["inputs_embeds"][:, start:count]}
             inputs["position_ids"] = given["position_ids"][..., start:count]
         logits.append(model(**inputs, use_cache=False).logits[0, : count - start])
-        full = {module: heads for module, heads in layers.items() if not heads[0].window}
+        full = {m: h for m, h in layers.items() if not kinds or "sliding" not in kinds[m.layer_idx]}
         sharing = [full.pop(m) for m in list(full) if getattr(m, "is_kv_shared_layer", False)]
         if count in stops:
             methods.cut(rules, owners := list(full.values()), count)

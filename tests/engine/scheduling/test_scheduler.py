@@ -209,7 +209,7 @@ class Machine(RuleBasedStateMachine):
                     self.queries[state.ring, position % self.ring] = (name, position)
             for i in range(first_draft + drafts - end + self.scheduler.num_lookahead_tokens):
                 block, _ = slot = self.slot(state.table, len(state.held) + i)
-                assert self.pool.blocks[block].ref_cnt == 1
+                assert self.pool.blocks[block].block_hash is None, "a draft is published"
                 self.slots[slot] = "rejected"
                 if end + i < min(first_draft + drafts, state.stop) and not state.paused:
                     self.queries[state.ring, (end + i) % self.ring] = "rejected"
