@@ -68,7 +68,7 @@ def snapshot(core: EngineCore, drain: bool) -> dict[str, object]:
         ring_waiting_requests=len(scheduler.rings.refused & scheduler.requests.keys()),
     )
     if scheduler.worker_bytes is None:
-        beside = max(core.collective_rpc("kvevict_bytes"), key=sum)
+        beside: tuple[int, int] = max(core.collective_rpc("kvevict_bytes"), key=sum)
         per_token = np.sum(core.collective_rpc("kvevict_token_bytes"), axis=0).tolist()
         scheduler.worker_bytes = (*beside, *per_token)
     found.query_bytes, found.reserved_bytes, stored, unquantized = scheduler.worker_bytes

@@ -89,7 +89,8 @@ class Bank:
         size = (cache.kv_heads, slots, self.entry.channels)
         stored = torch.randn(size, generator=torch.Generator().manual_seed(0)).to(self.device)
         numbers = (stored * self._channel_factors(0)).to(self.dtype)
-        kind.write(*kind.split(numbers.transpose(0, 1)), torch.arange(slots, device=self.device))
+        key, value = kind.split(numbers.transpose(0, 1))
+        kind.write(key, value, torch.arange(slots, device=self.device))
         rows = cache.rows(slice(0, 1), cache.origins.new_zeros(1, 1, 1), 0, slots)[0, 0]
         found = rules.restore(cache.keys(rows).float(), KEY, 2)
         if self.entry.channels > cache.head_size:

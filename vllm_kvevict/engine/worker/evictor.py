@@ -207,7 +207,7 @@ class Evictor:
                 input_batch.idx_mapping_np,
                 input_batch.num_computed_tokens_np,
                 input_batch.num_scheduled_tokens,
-                self.fence and self.fence.drafted(input_batch),
+                self.fence.drafted(input_batch) if self.fence else None,
             )
             self.recorder.expect(batch, self.step.tasks)
             self.live = [

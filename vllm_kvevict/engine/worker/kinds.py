@@ -71,7 +71,7 @@ class Kind:
     @property
     def sinks(self) -> Tensor | None:
         """`[heads]`"""
-        return self._setting("sinks")  # type: ignore[no-any-return]
+        return self._setting("sinks")
 
     @property
     def factors(self) -> Tensor | None:
@@ -90,7 +90,7 @@ class Kind:
     @property
     def pages(self) -> Tensor:
         """`[pages, kv_heads, page_size, width]`"""
-        return self.layer.kv_cache  # type: ignore[no-any-return]
+        return self.layer.kv_cache
 
     def join(self, key: Tensor, value: Tensor) -> Tensor:
         """`[tokens, kv_heads, channels]`, from what the layer's attention is given."""
@@ -147,7 +147,7 @@ class LatentKind(Kind):
 
     @property
     def pages(self) -> Tensor:
-        return self.layer.kv_cache.unsqueeze(1)  # type: ignore[no-any-return]
+        return self.layer.kv_cache.unsqueeze(1)
 
     def join(self, key: Tensor, value: Tensor) -> Tensor:
         return torch.cat([key[:, None], value], -1)
@@ -175,7 +175,7 @@ class LatentKind(Kind):
         return torch.cat([absorbed, queries[..., size:]], -1)
 
     def expand(self, values: Tensor) -> Tensor:
-        return values @ self.layer.W_UV.float()  # type: ignore[no-any-return]
+        return values @ self.layer.W_UV.float()
 
     @property
     def output_size(self) -> int:
