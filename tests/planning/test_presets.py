@@ -33,6 +33,21 @@ def test_auto_takes_the_best_policy_that_the_server_can_run():
     assert found == ["readahead", "readahead-even"]
 
 
+@pytest.mark.parametrize(
+    ("fields", "server", "block_size", "interval"),
+    [
+        ({}, {"preset": "auto"}, 528, 400),
+        ({"kv_capacity": 520}, {"preset": "auto"}, 528, 536),
+        ({"kv_capacity": 130}, {"preset": "auto"}, 16, 16),
+        ({"kv_interval": 20}, {"preset": "auto"}, 528, 20),
+        ({}, {"preset": "auto", "max_capacity": 128}, 528, 16),
+        ({"kv_capacity": 128}, {}, 528, 16),
+    ],
+)
+def test_only_auto_fills_a_large_last_block(fields, server, block_size, interval):
+    assert plan(fields, server, block_size=block_size).interval == interval
+
+
 def test_the_largest_capacity_bounds_a_preset_and_forces_always():
     found = plan({}, {"preset": "auto", "max_capacity": 100}, length=4000)
     assert (found.capacity, found.pressure) == (100, False)

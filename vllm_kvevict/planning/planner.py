@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from vllm_kvevict import policies
 from vllm_kvevict.errors import SettingError, bad_value
+from vllm_kvevict.planning.presets import AUTO
 from vllm_kvevict.planning.protecting import at_fault, exact, protect
 from vllm_kvevict.planning.protection import Lines, Span
 from vllm_kvevict.planning.settings import DEFAULT_POLICY, ServerSettings, Settings
@@ -79,12 +80,16 @@ def plan_request(
         raise bad_value("kv_window", window, problem)
     if server.max_capacity and (asked.interval or 0) > (most := max(server.max_capacity, 16)):
         raise bad_value("kv_interval", asked.interval, f"at most {most}; see --kv-max-capacity")
+    interval = max(_interval(settings, nominal, limits.interval), server.min_interval or 1)
+    free_to_grow = settings.preset == AUTO and not settings.interval and not server.max_capacity
+    if free_to_grow and interval < limits.block_size:
+        interval += -(capacity + interval) % limits.block_size  # the last block is held anyway
 
     plan = Plan(
         policy=policy.name,
         capacity=capacity,
         prompt_tokens=prompt.num_tokens,
-        interval=max(_interval(settings, nominal, limits.interval), server.min_interval or 1),
+        interval=interval,
         protection=protection,
         window=policy.recent(window),
         pool=settings.pool or policy.pool,
