@@ -56,7 +56,7 @@ def test_the_reserve_covers_an_uneven_cut_in_torch(policy, monkeypatch):
     ours = Footprint(96, 2, 2, 16, 2, 64, tokens, True, model.footprint.demand)
     cutter = counted.compactor(model, tokens, "cpu")
     monkeypatch.setattr(cutter.cache, "move", PagedCache.move.__get__(cutter.cache))
-    monkeypatch.setattr(cutter.cache, "attention_sum", lambda q, rows, _: torch.rand(rows.shape))
+    monkeypatch.setattr(cutter.cache, "attention_sum", lambda q, rows, *_: torch.rand(rows.shape))
     needed = counted.cut_bytes(cutter, policy, 1, tokens, tokens * 8 // 9)
     assert ours.scratch_bytes(tokens) / 2 < needed <= ours.scratch_bytes(tokens)
 
