@@ -46,7 +46,7 @@ def ask(client, prompt, fields):
     [
         ("-tp 2", None),
         ("-pp 2", "pyramidkv"),
-        ("-dp 2", None),
+        pytest.param("-dp 2", None, marks=pytest.mark.slow),
         pytest.param("-tp 2 --distributed-executor-backend ray", None, marks=pytest.mark.slow),
     ],
 )

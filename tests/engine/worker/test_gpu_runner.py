@@ -16,8 +16,8 @@ slow = pytest.mark.slow
     "scenario",
     [
         "defaults",
-        "composite",
-        "triton",
+        pytest.param("composite", marks=slow),
+        pytest.param("triton", marks=slow),
         pytest.param("flashinfer", marks=slow),
         pytest.param("byte-budget", marks=slow),
         pytest.param("fixed-pool", marks=slow),
