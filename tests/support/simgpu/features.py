@@ -132,8 +132,12 @@ def per_token(save, kind):
 
 def latent_fp8(save):
     """MLA reads a step's own prompt tokens unrounded, so each prompt is read alone, at once."""
-    llm = start(checkpoints.calibrated(model := save("deepseek"), per_head=False))
-    assert engines.evictor(llm).bank.entry.quantized
+    llm = start(model := save("deepseek"), kv_cache_dtype="fp8")
+    evictor = engines.evictor(llm)
+    for index, layer in enumerate(evictor.layers.values()):  # as a checkpoint would
+        layer._k_scale.data.fill_(checkpoints.scale(index, "k", False).item())
+    evictor.runner.on_target_weights_replaced()
+    assert (evictor.bank.rules.factors[..., 1:] != 1).all()
 
     def rounding(layer, numbers, part):
         return numbers if part == "q" else fp8(numbers, checkpoints.scale(layer, "k", False))
