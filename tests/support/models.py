@@ -68,8 +68,18 @@ ARCHITECTURES = {
         | {"num_hidden_layers": 4},
     ),
     "qwen3-moe": ("qwen3_moe", EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32}),
-    "minimax-m2": ("minimax_m2", EXPERTS | {"num_local_experts": 4}),
-    "glm4": ("glm4_moe", EXPERTS | DENSE_FIRST | {"use_qk_norm": True}),
+    "minimax-m2": (
+        "minimax_m2",
+        EXPERTS
+        | {"num_local_experts": 4, "rotary_dim": 16}
+        | {"scoring_func": "sigmoid", "use_routing_bias": True},
+    ),
+    "glm4": (
+        "glm4_moe",
+        EXPERTS
+        | DENSE_FIRST
+        | {"first_k_dense_replace": 1, "moe_intermediate_size": 32, "use_qk_norm": True},
+    ),
     "deepseek": (
         "deepseek_v3",
         DENSE_FIRST
