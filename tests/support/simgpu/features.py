@@ -123,8 +123,8 @@ def calibrated(save, per_head):
 def per_token(save, kind):
     """Only vLLM's Triton backend has these, and it is slow to interpret."""
     options = {"attention_backend": "TRITON_ATTN", "kv_cache_dtype": f"{kind}_per_token_head"}
-    sizes = {"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_request_sizes": [4]}
-    llm = start(model := save("qwen3"), True, max_num_seqs=4, compilation_config=sizes, **options)
+    options |= {"max_num_seqs": 4, "compilation_config": DECODE_GRAPHS}
+    llm = start(model := save("qwen3"), True, **options)
     assert engines.evictor(llm).cutter.compactor.fused
     done = exercise(llm, cases_for(["snapkv", "readahead", "keydiff"], chunked=False), 8)
     verify(model, *done, rounding=functools.partial(per_token_rounding, kind))
@@ -323,6 +323,12 @@ def offloading(save, architecture="qwen3", pool=320, **options):
 
 
 SHARED = {"architecture": "gemma4-shared", "attention_backend": "FLASH_ATTN"}
+DECODE_GRAPHS = {
+    "cudagraph_mode": "FULL_DECODE_ONLY",
+    "decode_cudagraph_capture_request_sizes": [4],
+}
+# Without the compiler, a piecewise graph of it gives wrong answers in stock vLLM too.
+FAST_PREFILL = {"kv_sharing_fast_prefill": True, "compilation_config": DECODE_GRAPHS}
 HYBRID = {"can_probe": False, "block_size": None}
 SCENARIOS = {
     "fp8": (calibrated, {"per_head": False}),
@@ -332,7 +338,7 @@ SCENARIOS = {
     "gpt-oss": (family, {"architecture": "gpt-oss", "uneven": True}),
     "soft-cap": (family, {"architecture": "gemma2", "uneven": True}),
     "shared-kv": (family, SHARED),
-    "fast-prefill": (family, SHARED | {"kv_sharing_fast_prefill": True, "names": EVEN[:1]}),
+    "fast-prefill": (family, SHARED | FAST_PREFILL | {"names": EVEN[:1]}),
     "mla-fp8": (latent_fp8, {}),
     "mla-tp": (parallel, {"architecture": "deepseek", "ranks": (1, 2)}),
     "ngram-pp": (parallel, {"architecture": "llama", "ranks": (2, 1), "speculative_config": NGRAM}),
