@@ -63,7 +63,7 @@ def eagle(llama, version=1, **config):
     else:
         for name in (f"layers.0.self_attn.{part}_proj.weight" for part in "qkv"):
             weights[name] = weights[name].repeat(1, 2) / 2
-        config |= {"eagle_aux_hidden_state_layer_ids": [0, 1], "num_aux_hidden_states": 2}
+        config |= {"eagle_aux_hidden_state_layer_ids": [1, 2], "num_aux_hidden_states": 2}
         weights["layers.0.hidden_norm.weight"] = torch.ones(64)
         config |= {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": models.VOCAB}
     return _variant(llama, f"eagle{version}", weights, num_hidden_layers=1, **config)
