@@ -13,8 +13,8 @@ NGRAM = '{"method":"ngram","num_speculative_tokens":3,"prompt_lookup_max":3}'
 FAULTS = {
     "differs from the reference": "paged.PagedCache.move = lambda *args, **options: None",
     "scored with the wrong queries": (
-        "record = queries.QueryStore.record; "
-        "queries.QueryStore.record = lambda self, i, q: record(self, i, q.roll(1, 1))"
+        "reset = queries.QueryStore.reset; "
+        "queries.QueryStore.reset = lambda s: (s.data.copy_(s.data.roll(1, 2)), reset(s))"
     ),
 }
 
