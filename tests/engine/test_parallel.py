@@ -45,7 +45,7 @@ def ask(client, prompt, fields):
     ("flags", "left_out"),
     [
         ("-tp 2", None),
-        ("-pp 2", "pyramidkv"),
+        pytest.param("-pp 2", "pyramidkv", marks=pytest.mark.slow),
         pytest.param("-dp 2", None, marks=pytest.mark.slow),
         pytest.param("-tp 2 --distributed-executor-backend ray", None, marks=pytest.mark.slow),
     ],
