@@ -23,7 +23,8 @@ def with_entry_point(folder, group, line):
     info.mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: extra\nVersion: 1\n")
     (info / "entry_points.txt").write_text(f"[{group}]\n{line}\n")
-    return os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}
+    paths = filter(None, [str(folder), str(ROOT), os.environ.get("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 def simulated_gpu(folder, free_mib=1536):

@@ -166,6 +166,11 @@ def check_features(config: VllmConfig) -> None:
             f"Remove --kv-transfer-config, or offload with vLLM's own {CONNECTOR}",
         ),
         (
+            transfer and transfer.enable_kv_checksum,
+            "KV checksums: a step would end before its evictions have",
+            "Remove enable_kv_checksum from --kv-transfer-config",
+        ),
+        (
             transfer and model.is_hybrid,
             "offloading recurrent states",
             "Remove --kv-transfer-config and --kv-offloading-size",

@@ -40,10 +40,12 @@ from vllm_kvevict.planning.settings import ServerSettings, read_request
 BLOCK, RING, SAMPLED = 16, 8, 7
 ATTENTION = AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=8, dtype=torch.float32)
 STATE = MambaSpec(block_size=BLOCK, shapes=((256,),), dtypes=(torch.float32,))
+CHECKPOINTS = {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": BLOCK}
+"""As vLLM runs Qwen3.5 on a GPU."""
 OTHER_GROUPS = {
     "plain": [],
     "sliding window": [SlidingWindowManager.layer_config(ATTENTION, sliding_window=24)],
-    "qwen3.5": [MambaManager.layer_config(STATE, enable_prefix_caching=True)] * 3,
+    "qwen3.5": [MambaManager.layer_config(STATE, enable_prefix_caching=True, **CHECKPOINTS)] * 3,
 }
 fields = st.just({}) | st.fixed_dictionaries(
     {
@@ -393,6 +395,26 @@ def test_with_drafts_in_flight_each_cut_falls_exactly_and_finds_its_queries(
         )
     assert min(seen[event] for event in ("preempted", "hit", "cut", "accepted", "fenced")) > 5, seen
     assert seen["woken late"], seen
+
+
+@pytest.mark.parametrize("length", range(150, 228, 7))
+def test_no_recurrent_state_is_checkpointed_after_a_cut_within_the_prompt(tiny, length):
+    seen = collections.Counter()
+    machine = Machine(configure(tiny()), "qwen3.5", seen)
+    fields = {"kv_capacity": 48, "kv_window": 4, "kv_prefill": "chunked", "kv_chunk": 48}
+    machine.arrive(fields, 0, length, output=4, copies=1, priority=0)
+    machine.teardown()
+    assert seen["cut"] > 1
+
+
+def test_prefill_chunks_that_must_be_aligned_are_refused(tiny, monkeypatch):
+    """No step could end at a cut between two boundaries, so the request would stall."""
+    aligned = MambaManager.layer_config(
+        STATE, enable_prefix_caching=True, prefill_chunk_alignment=BLOCK
+    )
+    monkeypatch.setitem(OTHER_GROUPS, "aligned", [aligned])
+    with pytest.raises(ValueError, match="VLLM_BATCH_INVARIANT"):
+        build(configure(tiny()), "aligned")
 
 
 def test_a_request_that_cannot_fit_and_slips_past_the_front_end_fails_alone(tiny):

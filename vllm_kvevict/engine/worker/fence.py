@@ -64,11 +64,26 @@ class Fence:
         verify: Callable[..., T],
         logits: Tensor,
         draft_logits: object,
-        drafts: Tensor,
-        positions: Tensor,
-        *args: Tensor,
+        draft_sampled: Tensor,
+        pos: Tensor,
+        cu_num_logits: Tensor,
+        idx_mapping: Tensor,
+        idx_mapping_np: np.ndarray,
+        expanded_idx_mapping: Tensor,
+        expanded_local_pos: Tensor,
+        seq_lens_upper_bound_np: np.ndarray,
     ) -> T:
-        *_, seats, offsets, _ = args
-        near = positions >= self.stops[seats] - self.depth
-        drafts.masked_fill_(near & (offsets > 0), REJECTED)
-        return verify(logits, draft_logits, drafts, positions, *args)
+        near = pos >= self.stops[expanded_idx_mapping] - self.depth
+        draft_sampled.masked_fill_(near & (expanded_local_pos > 0), REJECTED)
+        return verify(
+            logits=logits,
+            draft_logits=draft_logits,
+            draft_sampled=draft_sampled,
+            pos=pos,
+            cu_num_logits=cu_num_logits,
+            idx_mapping=idx_mapping,
+            idx_mapping_np=idx_mapping_np,
+            expanded_idx_mapping=expanded_idx_mapping,
+            expanded_local_pos=expanded_local_pos,
+            seq_lens_upper_bound_np=seq_lens_upper_bound_np,
+        )

@@ -150,9 +150,7 @@ class EvictingWorker(WorkerBase):
             self.evictor.finish()
             if cuts and self.vllm_config.kv_transfer_config and isinstance(output, AsyncOutput):
                 # Once the step has ended, a load may fill its blocks from another stream.
-                runner = self.model_runner
-                runner.output_copy_stream.wait_stream(runner.main_stream)
-                output.copy_event.record(runner.output_copy_stream)
+                output.wait_for_stream(self.model_runner.main_stream)
         return output
 
     def kvevict_kept(self, request_id: str) -> tuple[list[int], int] | None:
