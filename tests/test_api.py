@@ -7,9 +7,18 @@ import re
 from pathlib import Path
 
 from kvevict_server.cli import COMMANDS
-from tests.support import processes, released
+from tests.support import processes
 
 PAGE = (processes.ROOT / "docs/api.md").read_text()
+
+
+def parameters(function):
+    """Their names, with a `=` after the optional ones."""
+    stars = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+    return " ".join(
+        stars.get(p.kind, "") + p.name + "=" * (p.default is not p.empty)
+        for p in inspect.signature(function).parameters.values()
+    )
 
 
 def listed():
@@ -31,12 +40,7 @@ def members():
 
 def test_the_public_names_and_their_parameters_are_as_in_the_snapshot():
     now = [
-        path
-        + (
-            f"({released.parameters(value)})"
-            if inspect.isroutine(value) and callable(value)
-            else ""
-        )
+        path + (f"({parameters(value)})" if inspect.isroutine(value) and callable(value) else "")
         for path, value in members()
     ]
     assert now == Path(__file__).with_name("api.txt").read_text().splitlines()

@@ -1,3 +1,1 @@
 """Per-request KV-cache eviction for stock vLLM. docs/api.md lists what programs may use."""
-
-from vllm_kvevict import _compat as _compat

@@ -6,7 +6,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_kvevict._compat import attention as released
 from vllm_kvevict.cache.rules import PLAIN
 from vllm_kvevict.cpu.attention import CpuAttention, CpuAttentionMetadata
 
@@ -37,8 +36,3 @@ def test_a_prompt_and_its_last_token_match_torch(size, length, count, window):
         None, query, None, None, cache, CpuAttentionMetadata(slice(1), tables, ends, runs), out
     )
     torch.testing.assert_close(out, torch.cat([wanted[-1:], wanted]), atol=2e-5, rtol=1e-4)
-
-    given = query[:1].view(1, HEADS, GROUP, size).numpy(), cache.view(-1, 2 * size).numpy()
-    starts = np.maximum(ends - (window or length), 0)
-    old = released.paged_attention(GROUP, size, PAGE)(*given, tables, starts, ends, 0.7)
-    assert np.array_equal(old.ravel(), out[0].flatten())

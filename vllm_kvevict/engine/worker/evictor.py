@@ -8,7 +8,6 @@ from torch import Tensor
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
-from vllm_kvevict import _compat
 from vllm_kvevict.cache.uneven import CpuUnevenAttention, UnevenAttention
 from vllm_kvevict.cut.compaction import Accumulator
 from vllm_kvevict.cut.state import Held
@@ -258,6 +257,3 @@ class Evictor:
         self.recorder.reset()
         self.addressing.reset()
         self.step, self.prepared, self.live = Step(), False, []
-
-    if not TYPE_CHECKING:
-        __getattr__ = _compat.evictor_attribute
