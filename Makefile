@@ -8,7 +8,7 @@ version_of = $(shell sed -n 's|^ *image: $(1):v\?||p' deploy/services.yaml)
 
 export VLLM_NO_USAGE_STATS ?= 1
 
-.PHONY: install serve test test-quick test-slow test-py314 lint tools lock dashboards rules soak kvpress bench bench-gpu bench-locating bench-peers
+.PHONY: install serve test test-quick test-slow test-py314 next-vllm lint tools lock dashboards rules soak kvpress bench bench-gpu bench-locating bench-peers
 
 install: .venv/installed
 
@@ -43,6 +43,25 @@ $(PY314)/installed: pyproject.toml
 	test -x $(@D)/bin/uv || $(CONDA) $(@D) python=3.14 uv
 	$(@D)/bin/uv pip install --quiet --system --python $(@D)/bin/python --editable '.[dev,eval]'
 	touch $@
+
+# What another vLLM changes under us: the newest, or VLLM=vllm==X.Y.Z, or VLLM='vllm @ WHEEL'. A copy
+# of the project without its pin is installed beside it. It is not part of CI.
+VLLM ?= vllm
+NEXT := $(CURDIR)/.venv-next
+DESCRIBE := VLLM_PLUGINS= VLLM_LOGGING_LEVEL=ERROR
+
+next-vllm: install
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(NEXT)
+	mkdir $(NEXT)/project
+	git ls-files -z --cached --others --exclude-standard | xargs -0 cp --parents -t $(NEXT)/project
+	sed -i 's/"vllm>=[^"]*"/"vllm"/' $(NEXT)/project/pyproject.toml
+	$(BIN)/uv pip install --quiet --python $(NEXT)/bin/python --upgrade-package vllm '$(VLLM)' \
+		--editable '$(NEXT)/project[dev]'
+	$(DESCRIBE) $(BIN)/python -m scripts.describe_vllm > $(NEXT)/supported.txt
+	$(DESCRIBE) $(NEXT)/bin/python -m scripts.describe_vllm > $(NEXT)/next.txt
+	diff -U2 --show-function-line='^== ' $(NEXT)/supported.txt $(NEXT)/next.txt || true
+	cd $(NEXT)/project && $(NEXT)/bin/pytest --quiet --tb=line --show-capture=no \
+		tests/engine/test_patches.py tests/engine/scheduling/test_scheduler.py tests/server/test_monitoring.py
 
 lint: install
 	$(BIN)/ruff check .

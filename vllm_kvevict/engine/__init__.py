@@ -12,9 +12,8 @@ __all__: list[str] = []
 def register() -> None:
     """vLLM's plugin hook. It runs in every process, and changes no engine that does not ask."""
     from vllm_kvevict.engine import patches
-    from vllm_kvevict.version import vllm_supported
+    from vllm_kvevict.engine.frontend.switch import install_if_possible
 
     # Unchecked, so that no other vLLM is stopped. They are checked once eviction is asked for.
     patches.apply(patches.Stage.PLUGIN)
-    if vllm_supported():
-        patches.apply(patches.Stage.SIZING)
+    install_if_possible(patches.Stage.SIZING)

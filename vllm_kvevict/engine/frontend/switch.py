@@ -42,7 +42,7 @@ def install_if_possible(stage: Stage) -> None:
     try:
         if vllm_supported():
             patches.install(stage)
-    except patches.HookError as error:
+    except (patches.HookError, ImportError) as error:
         logger.warning("KV eviction is off, and its fields may be ignored: %s", error)
 
 

@@ -14,7 +14,6 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_kvevict.engine import patches
 from vllm_kvevict.engine.config import OTHER_MODEL, on_cpu, refuse, tokens_in
-from vllm_kvevict.engine.hooks import require
 from vllm_kvevict.engine.messages import step_of
 from vllm_kvevict.engine.scheduling.manager import EvictingManager
 from vllm_kvevict.engine.worker import memory
@@ -44,7 +43,6 @@ class EvictingWorker(WorkerBase):
     def load_model(self, *args: bool, **kwargs: bool) -> None:
         patches.check(patches.Stage.WORKER)
         super().load_model(*args, **kwargs)
-        require(self.model_runner, "req_states")
         if layers := evicting_layers(self.vllm_config):
             with self._maybe_get_memory_pool_context(SURVIVES_SLEEP):
                 self.evictor = Evictor(self.vllm_config, self.model_runner, layers)
