@@ -1,17 +1,22 @@
 """The Triton kernels: their results under the interpreter, and that they compile for real GPUs."""
 
 import os
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import triton
+from numba.extending import is_jitted
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from tests.support import processes
 from vllm_kvevict.cache import columns as c
 from vllm_kvevict.cache import (
+    numba_select,
+    numba_support,
     selfcheck,
     triton_paged,
     triton_runs,
@@ -92,3 +97,14 @@ def test_the_self_check_compiles_for_the_real_pools_unit():
             return super().attention_sum(*args)
 
     assert selfcheck.disagreement(Spy, PagedCache(layers), 2) == 0 and units == [32]
+
+
+def test_a_change_to_a_file_of_constants_gives_every_kernel_another_cache(tmp_path):
+    package = Path(numba_support.__file__).parents[1]
+    copy = shutil.copytree(package, tmp_path / "copy", ignore=shutil.ignore_patterns("__pycache__"))
+    with (copy / "cache/columns.py").open("a") as file:
+        file.write("RUN_WIDTH = 9\n")
+    assert numba_support.sources_digest(copy) != numba_support.sources_digest()
+    kernels = [each for each in vars(numba_select).values() if is_jitted(each)]
+    indices = [each._cache._cache_file._index_name for each in kernels if each.stats.cache_path]
+    assert indices and all(numba_support.sources_digest() in name for name in indices)

@@ -1,8 +1,12 @@
 """What numba needs in order to work on torch's tensors and share its threads."""
 
 import ctypes
+import functools
+import hashlib
 import logging
 import math
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -16,10 +20,33 @@ logger = logging.getLogger("vllm.kvevict")
 
 FAST_MATH = {"reassoc", "contract", "arcp", "nsz", "afn"}  # all but those that forbid infinities
 Array = np.ndarray
-kernel = numba.njit(parallel=True, fastmath=FAST_MATH, cache=True, error_model="numpy")
-helper = numba.njit(fastmath=FAST_MATH, cache=True, error_model="numpy")
-"""Compiled by itself. Within a kernel, each of its array expressions would be made parallel."""
+SOURCES = ("cache/numba_*.py", "cache/columns.py", "cache/rules.py", "cache/runs.py", "cpu/*.py")
+"""Within the package: the files whose functions or constants are compiled into kernels."""
 _BITS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
+
+
+@functools.cache
+def sources_digest(package: Path = Path(__file__).parents[1]) -> str:
+    paths = sorted(path for pattern in SOURCES for path in package.glob(pattern))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
+
+
+def cached_njit(**options: Any) -> Callable[[Any], Any]:
+    """Like `njit(cache=True)`, but a change to any of `SOURCES` compiles the function afresh.
+
+    numba watches only a function's own file, and names its cache after the function.
+    """
+
+    def compile_lazily(function: Any) -> Any:
+        function.__qualname__ += f"_{sources_digest()}"
+        return numba.njit(cache=True, **options)(function)
+
+    return compile_lazily
+
+
+kernel = cached_njit(parallel=True, fastmath=FAST_MATH, error_model="numpy")
+helper = cached_njit(fastmath=FAST_MATH, error_model="numpy")
+"""Compiled by itself. Within a kernel, each of its array expressions would be made parallel."""
 
 
 def array(tensor: torch.Tensor) -> np.ndarray:

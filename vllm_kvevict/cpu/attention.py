@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 from vllm.v1.attention.backend import (
     AttentionBackend,
@@ -17,7 +16,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from vllm_kvevict.cache.numba_attention import listed_attention, paged_entries
-from vllm_kvevict.cache.numba_support import Array, array, write
+from vllm_kvevict.cache.numba_support import Array, array, cached_njit, write
 from vllm_kvevict.cpu import prompt_attention
 from vllm_kvevict.cpu.platform import refuse
 
@@ -74,7 +73,7 @@ class CpuMetadataBuilder(AttentionMetadataBuilder):
         )
 
 
-@njit(cache=True)
+@cached_njit()
 def _store(
     cache: Array, keys: Array, values: Array, slots: Array, queries: Array, sink: Array, rows: Array
 ) -> None:

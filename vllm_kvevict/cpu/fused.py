@@ -5,17 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit, prange
+from numba import prange
 from torch import Tensor, nn
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 
-from vllm_kvevict.cache.numba_support import FAST_MATH, exp
-
-_kernel = njit(parallel=True, fastmath=FAST_MATH, cache=True, error_model="numpy")
+from vllm_kvevict.cache.numba_support import exp, kernel
 
 
-@_kernel
+@kernel
 def rms_norm(x: np.ndarray, weight: np.ndarray, epsilon: float, out: np.ndarray) -> None:
     for row in prange(len(x)):
         squares = np.float32(0)
@@ -26,7 +24,7 @@ def rms_norm(x: np.ndarray, weight: np.ndarray, epsilon: float, out: np.ndarray)
             out[row, d] = x[row, d] * scale * weight[d]
 
 
-@_kernel
+@kernel
 def silu_and_mul(x: np.ndarray, out: np.ndarray) -> None:
     for row in prange(len(x)):
         gates, values, result = x[row, : out.shape[1]], x[row, out.shape[1] :], out[row]

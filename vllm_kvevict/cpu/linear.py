@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numba import njit, prange
+from numba import prange
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from vllm_kvevict.cache.numba_support import array
+from vllm_kvevict.cache.numba_support import array, cached_njit
 from vllm_kvevict.cache.numba_tile import ROWS, WIDE_LANES, multiply_wide_tile
 from vllm_kvevict.cpu.memory import in_huge_pages
 
@@ -28,7 +28,7 @@ def to_panels(weight: Tensor) -> np.ndarray:
     return array(padded.unflatten(0, (-1, WIDE_LANES)).mT.contiguous())
 
 
-@njit(parallel=True, cache=True)
+@cached_njit(parallel=True)
 def multiply_panels(x: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
     """Fetches each next panel during the arithmetic on this one. A decode step needs both."""
     height, depth = x.shape
