@@ -48,6 +48,8 @@ FLOAT_MAX = 3.4028234663852886e38
 # `readahead`. docs/policies.md defines it.
 REACH, BEHIND = 48, 2
 """How many positions a vote spills forwards, and backwards."""
+SPILL_WIDTH = 1 << (REACH + BEHIND).bit_length()
+"""The entries that can spill onto one, rounded up to a power of two for Triton."""
 SPILL, DECAY = 0.6, 0.98
 """The share of a vote that spills, and what is left of that after each position forwards."""
 LOG2_DECAY = math.log2(DECAY)

@@ -154,7 +154,7 @@ def _spilled(task, positions, votes, n, length):
     count, prefix = tl.load(task + c.NUM_QUERIES), tl.load(task + c.PREFIX)
     window = tl.load(task + c.END) - count
     position = tl.load(positions + n, n < length, 0)
-    other = n[:, None] + c.BEHIND - tl.arange(0, 64)[None, :]
+    other = n[:, None] + c.BEHIND - tl.arange(0, c.SPILL_WIDTH)[None, :]
     giver = tl.load(positions + other, (other >= 0) & (other < length), -1)
     distance = position[:, None] - giver
     near = (giver >= prefix) & (giver < window) & (distance >= -c.BEHIND) & (distance <= c.REACH)
