@@ -70,4 +70,3 @@ def test_the_cutter_splits_blocks_into_pages_and_remembers_the_survivors():
     cutter.run([Task("a", 0, 20, 20, [[1, 2, 3]], cut=20, targets=[[5]])], lambda task: [])
     assert held.positions.flatten().tolist() == [0, 1, 2, 3, 16, 17, 18, 19]
     assert pool[0, 10:, ..., 0].flatten().tolist() == [8, 9, 10, 11, 24, 25, 26, 27]
-    assert len(cutter.stopwatch.drain()) == 1

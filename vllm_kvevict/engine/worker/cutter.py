@@ -8,13 +8,11 @@ from torch import Tensor
 from vllm_kvevict.cut.compaction import Accumulator, Compactor
 from vllm_kvevict.cut.state import Held, PagedTask
 from vllm_kvevict.engine.messages import Task
-from vllm_kvevict.engine.worker.stopwatch import Stopwatch
 
 
 class Cutter:
     def __init__(self, compactor: Compactor, block_size: int) -> None:
         self.compactor, self.block_size = compactor, block_size
-        self.stopwatch = Stopwatch(compactor.cache.device)
         self.held: dict[str, Held] = {}
         self.explained: dict[str, list[tuple[Tensor, int]]] = {}
         """For `kv_explain`: how many heads hold each prompt token, and how many there are."""
@@ -25,8 +23,7 @@ class Cutter:
             if task.plan:
                 self.held[task.request_id].plan = task.plan
         paged = [self._paged(task, [] if task.live else rows(task)) for task in tasks]
-        with self.stopwatch.lap():
-            self.compactor.run(paged)
+        self.compactor.run(paged)
         for task in (task for task in tasks if task.explains):
             self.explained.setdefault(task.request_id, []).append(
                 _holders(self.held[task.request_id])

@@ -44,7 +44,6 @@ class DraftCuts:
     def __init__(self, bank: Bank, target: Cutter, recorder: Recorder, speculator: object) -> None:
         self.bank, self.target, self.recorder = bank, target, recorder
         self.cutter = Cutter(bank.compactor, target.block_size)
-        self.cutter.stopwatch = target.stopwatch
         recorder.stores.append(bank.queries)
         for index, kind in enumerate(bank.kinds):
             kind.hook(self._forward_for(index))

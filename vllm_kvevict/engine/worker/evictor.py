@@ -25,6 +25,7 @@ from vllm_kvevict.engine.worker.layers import sharing_layers
 from vllm_kvevict.engine.worker.memory import footprint_of
 from vllm_kvevict.engine.worker.proof import prove_lengths
 from vllm_kvevict.engine.worker.recorder import Recorder
+from vllm_kvevict.engine.worker.stopwatch import Stopwatch
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
@@ -100,6 +101,7 @@ class Evictor:
         bank = self.bank
         self.cache, self.recorder = bank.cache, Recorder(bank.queries, self._seats)
         self.cutter = Cutter(bank.compactor, sizes.pop())
+        self.stopwatch = Stopwatch(bank.cache.device)
         for group in groups:
             self._hook_builder(group)
         if hasattr(speculator := getattr(self.runner, "speculator", None), "attn_groups"):
@@ -242,9 +244,10 @@ class Evictor:
         for _, accumulator in self.live:
             accumulator.finish()
         if tasks := self.step.tasks:
-            paged = self.cutter.run(tasks, self.recorder.rows)
-            if self.draft_cuts:
-                self.draft_cuts.run(tasks)
+            with self.stopwatch.lap():
+                paged = self.cutter.run(tasks, self.recorder.rows)
+                if self.draft_cuts:
+                    self.draft_cuts.run(tasks)
             for task, done in zip(tasks, paged, strict=True):
                 seat = self.runner.req_states.req_id_to_index[task.request_id]
                 if task.cut:

@@ -161,7 +161,7 @@ class EvictingWorker(WorkerBase):
         return holders.tolist(), heads
 
     def kvevict_seconds(self) -> list[float]:
-        return self.evictor.cutter.stopwatch.drain() if self.evictor else []
+        return self.evictor.stopwatch.drain() if self.evictor else []
 
     @torch.inference_mode()
     def kvevict_audit(self, action: str, *args: object) -> object:
