@@ -39,7 +39,7 @@ def one_request(client, seed):
         "kv_when": choose.choice(["always", "pressure"]),
     }
     if seed % 4 == 0:
-        fields = {"kv_preset": "auto"}
+        fields = {"kv_preset": choose.choice(["auto", "lossy"])}
     length = choose.randrange(1, 800 if kind == "plain" else 3000)
     body = {
         "prompt": models.tokens(3000, seed % 5)[:length],

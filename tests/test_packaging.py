@@ -24,7 +24,6 @@ def test_an_installed_copy_serves_an_evicted_request(tiny, tmp_path, source):
     processes.run(UV, "pip", "install", "--python", scripts / "python", "-c", lock, wanted)
     options = {"env": os.environ | {"PYTHONPATH": ""}, "cwd": tmp_path}
     with processes.server(tiny(), program=scripts / "kvevict", **options) as client:
-        body = {"prompt": tokens(100), "max_tokens": 4, "vllm_xargs": {"kv_capacity": 64}}
-        assert (
-            client.post("/v1/completions", json=body).json()["kv_eviction"]["evicted_tokens"] == 36
-        )
+        body = {"prompt": tokens(100), "max_tokens": 20, "ignore_eos": True, "kv_capacity": 64}
+        block = client.post("/v1/completions", json=body).json()["kv_eviction"]
+        assert (block["policy"], block["evicted_tokens"]) == ("readahead", 52)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from kvevict_loadtest.client import Json, RequestFailed, Server
 from kvevict_loadtest.errors import UserError
 from kvevict_loadtest.names import PRESET
+from vllm_kvevict.planning import presets
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,6 @@ def request_fields(server: Server, arm: Arm, extra: Json | None = None) -> Json:
     """Where `--kv-max-capacity` forbids the full cache, that capacity stands in for it."""
     if arm == FULL and server.max_capacity:
         return {"kv_capacity": server.max_capacity}
-    if arm.capacity and server.about["defaults"].get("kv_when") == "pressure":
-        return {"kv_when": "always"} | arm.fields(extra)  # or an idle server would show no cost
     return arm.fields(extra)
 
 
@@ -65,12 +64,17 @@ def try_out(server: Server, arm: Arm, extra: Json | None = None) -> Arm:
 
 def sweep(
     server: Server,
-    policies: Sequence[str],
+    policies: Sequence[str] | None,
     capacities: Sequence[int],
     protections: Sequence[float],
     extra: Json | None = None,
 ) -> list[Arm]:
-    """Every combination, after the full cache. Capacities over the server's limit are left out."""
+    """Every combination, after the full cache. Capacities over the server's limit are left out.
+
+    Without `policies`, the safest that the server can run is the only one.
+    """
+    if policies is None:
+        policies = [presets.readahead(server.about["limits"]["uneven"])]
     evicting = [name for name in policies if name.lower() != FULL.policy]
     if (limit := server.max_capacity) and evicting:
         capacities = [capacity for capacity in capacities if capacity <= limit]

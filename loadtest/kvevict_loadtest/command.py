@@ -10,7 +10,7 @@ from kvevict_loadtest.client import Json
 PER_PROMPT = ("kv_protect_text", "kv_protect_spans", "kv_transfer_params", "kv_cache_report_mode")
 """Request fields that no server flag sets."""
 _REPLACED = {
-    "kv_capacity": ("kv_retention", "kv_min_capacity"),
+    "kv_capacity": ("kv_retention", "kv_min_capacity", "kv_answer_capacity", "kv_when"),
     "kv_protect": ("kv_protect_prefix", "kv_protect_suffix"),
 }
 """The server's defaults that a request sets aside by naming a field."""
@@ -57,6 +57,6 @@ def serve(about: Json, arm: Arm, extra: Json) -> list[str]:
             config[name.removeprefix("kv_")] = value
         else:
             words += [f"--{name.replace('_', '-')}", word]
-    if any(p["name"] == arm.policy and "--kv-uneven" in p["cost"] for p in about["policies"]):
+    if any(p["name"] == arm.policy and p["uneven"] for p in about["policies"]):
         words.append("--kv-uneven")
     return words + (["--additional-config", json.dumps({"kvevict": config})] if config else [])

@@ -70,7 +70,7 @@ def main(argv: list[str]) -> None:
         module.add_arguments(each)
         if module is not custom:
             options.add_encoding(each)
-        options.add_sweep(each, "snapkv", "128,256,512")
+        options.add_sweep(each, None, "128,256,512")
         options.add_running(each)
         options.add_server(each, name)
     args = parser.parse_args(argv)

@@ -1,8 +1,8 @@
 """Show which tokens of each prompt survive a cut, beside the answers with and without it.
 
 The cut is made whether or not the server is under pressure. Every request field is also a flag,
-as in --kv-policy readahead --kv-capacity 256. If neither these nor the server's defaults give a
-capacity, the preset `auto` does.
+as in --kv-policy readahead --kv-capacity 256. If neither these nor the server's defaults would
+evict any of a prompt, the preset `lossy` does.
 """
 
 import argparse
@@ -25,8 +25,9 @@ REPEATED = ("--kv-protect-text", "--kv-protect-after")
 def _fields(server: Server, given: Json) -> Json:
     """Fails now if the server would refuse them for every prompt."""
     known = server.about["defaults"] | given
-    sized = any(known.get(name) for name in ("kv_capacity", "kv_retention", "kv_preset"))
-    fields = ({} if sized else {"kv_preset": presets.AUTO}) | {"kv_when": "always"} | given
+    chosen = given.keys() & {"kv_preset", "kv_answer_capacity"}
+    sized = chosen or known.get("kv_capacity") or known.get("kv_retention")
+    fields = ({} if sized else {"kv_preset": presets.LOSSY}) | {"kv_when": "always"} | given
     tried = {k: v for k, v in fields.items() if k not in (*PER_PROMPT, "kv_protect_roles")}
     server.complete({"prompt": "a", "max_tokens": 1, "vllm_xargs": tried})
     return fields

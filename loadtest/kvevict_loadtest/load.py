@@ -100,7 +100,7 @@ def measure(
 
 def _arms(server: Server, test: scenario.Scenario, args: argparse.Namespace) -> list[Arm]:
     named = args.policies or args.capacities
-    usual = test.presets or [presets.AUTO] * (len(getattr(args, "rate", ())) > 1)
+    usual = test.presets or [presets.AUTO, presets.LOSSY] * (len(getattr(args, "rate", ())) > 1)
     names = getattr(args, "presets", None) or ([] if named else usual)
     policies = (args.policies or test.policies) if named or not names else []
     capacities = args.capacities or test.capacities
@@ -153,8 +153,8 @@ def _own(args: argparse.Namespace) -> tuple[scenario.Scenario, Suite]:
     if suite.settings["metric"] == custom.AGREEMENT:
         suite.notes[0] = suite.notes[0].replace(f"scored by {custom.AGREEMENT}", "not scored")
     group = scenario.Group(len(suite.items), 0, args.max_tokens)
-    name, auto = args.data.stem, [presets.AUTO]
-    return scenario.Scenario([group], name, checked=True, presets=auto, chat=chats.pop()), suite
+    name, arms = args.data.stem, [presets.AUTO, presets.LOSSY]
+    return scenario.Scenario([group], name, checked=True, presets=arms, chat=chats.pop()), suite
 
 
 def parser() -> argparse.ArgumentParser:

@@ -114,9 +114,11 @@ def add_sweep(
     parser: argparse.ArgumentParser, policies: str | None, capacities: str | None
 ) -> None:
     add, shown = parser.add_argument, "comma list; default: %(default)s"
-    if policies is None:
+    if capacities is None:
         shown = "comma list; default: the scenario's"
-    add("--policies", type=listed(str), default=policies, help=shown)
+    safest = "comma list; default: the safest that the server can run"
+    unnamed = safest if capacities and not policies else shown
+    add("--policies", type=listed(str), default=policies, help=unnamed)
     add("--capacities", type=counts, default=capacities, help=shown)
     add("--protections", type=shares(0.5), default="0.1", help="comma list; default: %(default)s")
     add("--fields", type=_checked(_fields), default={}, metavar="JSON", help="more kv_* fields")

@@ -28,7 +28,8 @@ class Group(msgspec.Struct, forbid_unknown_fields=True):
 class Scenario(msgspec.Struct, forbid_unknown_fields=True):
     group: Annotated[list[Group], msgspec.Meta(min_length=1)]
     name: str = ""
-    policies: list[str] = msgspec.field(default_factory=lambda: ["snapkv"])
+    policies: list[str] | None = None
+    """`None` is the safest that the server can run."""
     capacities: list[Count] = msgspec.field(default_factory=lambda: [256])
     first_token_target: Positive = 10.0
     per_token_target: Positive = 0.2

@@ -1,9 +1,12 @@
 """The block that `kvevict check` prints for a bug report. It holds no flag's text, so no secret."""
 
+import json
 import platform
 from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
+
+from vllm_kvevict.planning import presets
 
 PACKAGES = ("vllm-kvevict", "vllm", "torch", "triton")
 
@@ -15,6 +18,17 @@ def _versions() -> Iterator[str]:
         except PackageNotFoundError:  # a CPU build has no Triton
             continue
     yield f"Python {platform.python_version()}"
+
+
+def eviction_facts(entry: dict[str, Any]) -> str:
+    """Return the `kvevict` config, with only a count for what is in the operator's own words."""
+    shown = dict(entry)
+    for key in ("protect_after", "presets"):
+        if value := shown.get(key):
+            shown[key] = f"{1 if isinstance(value, str) else len(value)} given"
+    if shown.get("preset") not in (None, *presets.BUILT_IN):
+        shown["preset"] = "the operator's"
+    return json.dumps(shown)
 
 
 def engine_facts(config: Any, worker: dict[str, Any]) -> dict[str, str]:

@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import contextlib
-import json
 import os
 import random
 import statistics
@@ -20,10 +19,11 @@ from kvevict_server.serve import parse
 from vllm_kvevict import policies
 from vllm_kvevict.errors import SettingError
 from vllm_kvevict.planning.planner import runnable
-from vllm_kvevict.planning.settings import DEFAULT_POLICY
 
 PROMPT, OUTPUT, CAPACITY = 200, 40, 64
 HIT = "prefix hit"
+REPEATED = "snapkv"
+"""The case that is sent again, to hit the prefix cache."""
 FLOAT32_ERROR = 2e-4
 NOISE_MARGIN = 4
 """An evicted request may be this many times further from its reference than a plain one is."""
@@ -62,7 +62,7 @@ def _cases(config: Any) -> dict[str, dict[str, Any]]:
     for name in policies.registry():
         with contextlib.suppress(SettingError):
             cases[name] = common | {"kv_policy": runnable(name, can).name}
-    return cases | {"chunked": common | {"kv_prefill": "chunked", "kv_chunk": 48}}
+    return cases | {"chunked": cases[REPEATED] | {"kv_prefill": "chunked", "kv_chunk": 48}}
 
 
 def _id(name: str) -> str:
@@ -139,8 +139,8 @@ async def _check(engine: Any, console: Console, facts: dict[str, str]) -> bool:
         _generate(engine, n, prompt(PROMPT), n, extra_args=f, **options) for n, f in cases.items()
     ]
     results = dict(zip(cases, await asyncio.gather(*runs), strict=True))
-    again, fields = results[DEFAULT_POLICY].prompt_token_ids, cases[DEFAULT_POLICY]
-    hit = await _generate(engine, HIT, again, DEFAULT_POLICY, extra_args=fields, **options)
+    again, fields = results[REPEATED].prompt_token_ids, cases[REPEATED]
+    hit = await _generate(engine, HIT, again, REPEATED, extra_args=fields, **options)
     if hit.num_cached_tokens:
         results[HIT] = hit
     worker = next(filter(None, await engine.collective_rpc("kvevict_audit", args=("describe",))))
@@ -187,9 +187,10 @@ async def _run(args: argparse.Namespace, facts: dict[str, str]) -> bool:
         # The engine's process has every setting. In this one, request defaults would stop the
         # check from sending plain requests.
         settings: Any = engine.vllm_config.additional_config
-        facts["eviction"] = json.dumps(settings["kvevict"])
+        facts["eviction"] = bug_report.eviction_facts(settings["kvevict"])
         server = server_settings(engine.vllm_config)
-        settings["kvevict"] = {"max_window": server.max_window, "uneven": server.uneven}
+        floors = {"min_interval": 1, "min_chunk": 1}
+        settings["kvevict"] = {"max_window": server.max_window, "uneven": server.uneven} | floors
         return await _check(engine, Console(markup=False, highlight=False), facts)
     finally:
         engine.shutdown()

@@ -10,6 +10,7 @@ from vllm_kvevict import policies
 from vllm_kvevict.policies import History, Policy
 
 EXAMPLE_CAPACITY = 1024
+COLUMNS = ("name", "keeps", "window", "pool", "cost")
 
 
 def _cost(policy: Policy, window: int) -> str:
@@ -26,7 +27,7 @@ def _cost(policy: Policy, window: int) -> str:
 def describe(policy: Policy) -> dict[str, Any]:
     window = policy.default_window(EXAMPLE_CAPACITY)
     about = {"name": policy.name, "keeps": policy.summary, "window": window, "pool": policy.pool}
-    return about | {"cost": _cost(policy, window)}
+    return about | {"cost": _cost(policy, window), "uneven": policy.uneven}
 
 
 def main(argv: list[str]) -> None:
@@ -35,6 +36,7 @@ def main(argv: list[str]) -> None:
     table = Table("policy", "keeps", "window", "pool", "cost", caption=caption, box=None)
     table.columns[0].no_wrap = True
     for policy in policies.registry().values():
-        table.add_row(*map(str, describe(policy).values()))
+        about = describe(policy)
+        table.add_row(*(str(about[key]) for key in COLUMNS))
     table.add_row(policies.NONE, "everything", "", "", "")
     Console(markup=False).print(table)

@@ -1,5 +1,6 @@
 """Routes under `/v1`, which `--api-key` guards."""
 
+import asyncio
 import codecs
 from dataclasses import asdict
 from importlib.metadata import version
@@ -15,7 +16,8 @@ from kvevict_server.monitor import Monitor
 from vllm_kvevict import policies
 from vllm_kvevict.engine.config import limits, server_settings
 from vllm_kvevict.planning import locate, values
-from vllm_kvevict.planning.settings import DEFAULT_POLICY, DEFAULT_PROTECT, Settings
+from vllm_kvevict.planning.planner import default_policy
+from vllm_kvevict.planning.settings import DEFAULT_PROTECT, Settings
 from vllm_kvevict.planning.spelling import vocabulary
 
 MAX_RESULTS = 10_000
@@ -86,7 +88,7 @@ def router(monitor: Monitor) -> APIRouter:
         server = server_settings(config)
         named = _fields(server.defaults_for())
         built_in = {
-            "kv_policy": DEFAULT_POLICY,
+            "kv_policy": default_policy(bool(server.uneven)),
             "kv_protect": DEFAULT_PROTECT,
             "kv_prefill": "auto",
         }
@@ -96,7 +98,7 @@ def router(monitor: Monitor) -> APIRouter:
             dtype=str(config.model_config.dtype).removeprefix("torch."),
             policies=list(map(describe, policies.registry().values())),
             defaults=built_in
-            | {"kv_capacity": None if "kv_retention" in named else server.max_capacity}
+            | {"kv_capacity": None if server.defaults_for().sized else server.max_capacity}
             | named,
             presets={name: _fields(server.defaults_for(name)) for name in server.preset_names},
             limits={
@@ -144,6 +146,6 @@ def router(monitor: Monitor) -> APIRouter:
     async def pieces(body: Tokens) -> dict[str, list[str]]:
         if (tokenizer := monitor.engine.renderer.tokenizer) is None:
             raise HTTPException(400, "This server has no tokenizer (--skip-tokenizer-init).")
-        return {"pieces": _pieces(tokenizer, body.tokens)}
+        return {"pieces": await asyncio.to_thread(_pieces, tokenizer, body.tokens)}
 
     return routes

@@ -13,6 +13,7 @@ from vllm_kvevict import policies
 pytestmark = pytest.mark.engine
 
 FIELDS = {"kv_capacity": 48, "kv_window": 8, "kv_pool": 5}
+CHUNKED = {"kv_policy": "snapkv", "kv_prefill": "chunked", "kv_chunk": 128}
 
 
 @pytest.fixture
@@ -53,7 +54,7 @@ def ask(client, prompt, fields):
 def test_a_mixed_batch_matches_the_masked_reference(tiny, env, flags, left_out):
     names = [name for name in policies.registry() if name != left_out]
     cases = [(tokens(100 + i), FIELDS | {"kv_policy": name}) for i, name in enumerate(names)]
-    cases += [(tokens(60), None), (tokens(260), FIELDS | {"kv_prefill": "chunked", "kv_chunk": 64})]
+    cases += [(tokens(60), None), (tokens(260), FIELDS | CHUNKED)]
     with processes.server(tiny(), *flags.split(), env=env) as client:
         with ThreadPoolExecutor(len(cases)) as pool:
             results = list(pool.map(lambda case: ask(client, *case), cases))

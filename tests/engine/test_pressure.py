@@ -1,4 +1,4 @@
-"""`kv_when: pressure` and the `auto` preset, in a pool of 2,048 tokens."""
+"""`kv_when: pressure` and the built-in presets, in a pool of 2,048 tokens."""
 
 import pytest
 
@@ -7,12 +7,12 @@ from tests.support.models import tokens
 from vllm_kvevict.planning import presets
 
 pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("pressure")]
-AUTO = {"kv_preset": "auto"}
+AUTO, LOSSY = {"kv_preset": "auto"}, {"kv_preset": "lossy"}
 
 
 @pytest.fixture(scope="module")
 def shared(tiny):
-    system = presets.auto(uneven=True) | {"protect_prefix": 640}
+    system = presets.built_in(uneven=True)["lossy"] | {"protect_prefix": 640}
     return engines.start(tiny(), pool=2048, kvevict={"presets": {"system": system}})
 
 
@@ -41,12 +41,12 @@ def replayed(cases, results):
     return again, [result for _, result in cut]
 
 
-@pytest.mark.parametrize("fields", [AUTO, {"kv_capacity": 64, "kv_when": "pressure"}])
+@pytest.mark.parametrize("fields", [AUTO, LOSSY, {"kv_capacity": 64, "kv_when": "pressure"}])
 def test_with_room_nothing_is_evicted_or_scored(small, fields):
     prompts = [tokens(300, seed) for seed in range(4)]
-    engines.evictor(small).cutter.stopwatch.drain()
+    engines.evictor(small).stopwatch.drain()
     results = engines.generate(small, [(prompt, fields) for prompt in prompts], max_tokens=100)
-    assert not engines.evictor(small).cutter.stopwatch.drain()
+    assert not engines.evictor(small).stopwatch.drain()
     plain = engines.generate(small, [(prompt, None) for prompt in prompts], max_tokens=100)
     for result, other in zip(results, plain, strict=True):
         block = result.kv_eviction
@@ -75,7 +75,7 @@ def test_a_preemption_before_or_after_the_cut_changes_nothing(small, when):
         if step == when:
             small.reset_prefix_cache(reset_running_requests=True)
 
-    cases = [(tokens(150, seed), AUTO) for seed in range(7)]
+    cases = [(tokens(150, seed), LOSSY) for seed in range(7)]
     results, _, preemptions = run(small, cases, preempt_all, max_tokens=260)
     again, cut = replayed(cases, results)
     assert preemptions >= 7 and cut and max(r.kv_eviction["delay"] for r in cut) > 60
@@ -83,16 +83,37 @@ def test_a_preemption_before_or_after_the_cut_changes_nothing(small, when):
         assert engines.distance(one, other) < 2e-4
 
 
-def test_requests_that_found_no_spare_ring_say_so_and_replay(small, tiny):
-    cases = [(tokens(100, seed), AUTO | {"kv_min_capacity": 64}) for seed in range(8)]
-    rings = engines.scheduler(small).rings
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rings, "lend_spare", lambda request_id: None)
-        results, _, preemptions = run(small, cases, max_tokens=230)
-    again, cut = replayed(cases, results)
-    assert not preemptions and cut and all(fields["kv_look"] is False for _, fields in again)
-    for one, other in zip(cut, engines.generate(small, again, max_tokens=230), strict=True):
-        assert engines.distance(one, other) < 2e-4
+def test_requests_that_found_no_spare_ring_for_their_question_are_never_cut(small, monkeypatch):
+    cases = [(tokens(100, seed), LOSSY | {"kv_min_capacity": 64}) for seed in range(8)]
+    monkeypatch.setattr(engines.scheduler(small).rings, "lend_spare", lambda request_id: None)
+    results, _, preemptions = run(small, cases, max_tokens=230)
+    assert preemptions and not any(result.kv_eviction["evicted_tokens"] for result in results)
+
+
+def test_in_a_short_pool_auto_gives_the_full_caches_tokens(small):
+    prompts = [tokens(600, seed) for seed in range(16)]
+    results, at_once, _ = run(small, [(prompt, AUTO) for prompt in prompts], max_tokens=30)
+    plain = engines.generate(small, [(prompt, None) for prompt in prompts], max_tokens=30)
+    assert at_once == 3 and max(map(engines.distance, results, plain)) < 1e-4
+
+
+def test_under_auto_four_long_answers_are_evicted_and_not_preempted(llm):
+    """The pool holds 8,192 tokens, and they would need 12,400."""
+    cases = [(tokens(100, seed), AUTO | {"kv_explain": True}) for seed in range(4)]
+    results, at_once, preemptions = run(llm, cases, max_tokens=3000, logprobs=None)
+    blocks = [result.kv_eviction for result in results]
+    assert (at_once, preemptions) == (4, 0) and sum(b["evicted_tokens"] for b in blocks) > 4000
+    assert all(block["kept_share"] == [1] * 100 for block in blocks)
+
+
+@pytest.mark.parametrize("policy", ["readahead", "snapkv"])
+def test_an_answer_capacity_matches_the_reference_and_leaves_the_prompt_cached(small, tiny, policy):
+    fields = {"kv_policy": policy, "kv_answer_capacity": 48}
+    (result,) = engines.generate(small, [(tokens(200), fields)], max_tokens=140)
+    assert (result.kv_eviction["capacity"], result.kv_eviction["evicted_tokens"]) == (248, 80)
+    reference.check(tiny(), [(tokens(200), fields)], [result])
+    (again,) = engines.generate(small, [(tokens(200), None)], max_tokens=1)
+    assert again.num_cached_tokens == 192
 
 
 @pytest.mark.parametrize(("own", "cuts"), [(20, False), (300, True)])
@@ -106,10 +127,10 @@ def test_twelve_requests_on_one_system_prompt_run_together(small, own, cuts):
 
 
 def test_a_lone_request_is_cut_only_as_it_would_outgrow_the_pool(small):
-    (result,) = engines.generate(small, [(tokens(1900), AUTO)], max_tokens=300)
+    (result,) = engines.generate(small, [(tokens(1900), LOSSY)], max_tokens=300)
     block = result.kv_eviction
     assert len(result.outputs[0].token_ids) == 300 and 2000 < block["peak_tokens"] <= 2048
-    (result,) = engines.generate(small, [(tokens(3000), AUTO)], max_tokens=20)
+    (result,) = engines.generate(small, [(tokens(3000), LOSSY)], max_tokens=20)
     assert result.kv_eviction["replay"][0]["kv_prefill"] == "chunked"
 
 

@@ -8,7 +8,7 @@ from vllm_kvevict.planning import presets
 from vllm_kvevict.planning.planner import Limits, Prompt, plan_request
 from vllm_kvevict.planning.settings import read_request, read_server
 
-TIGHT = {"presets": {"tight": {"capacity": 96, "when": "always"}}, "preset": "auto"}
+TIGHT = {"presets": {"tight": {"capacity": 96, "when": "always"}}, "preset": "lossy"}
 CLEAN = '[tight]\ncapacity = 96\nwhen = "always"\n'
 
 
@@ -24,7 +24,7 @@ def test_fields_come_before_the_preset_and_that_before_the_defaults():
     assert (tight.capacity, tight.pressure, tight.interval) == (96, False, 20)
     assert plan({"kv_preset": "tight", "kv_retention": 0.5}, server).capacity == 500
     assert plan({"kv_policy": "none"}, server) is None
-    with pytest.raises(SettingError, match="Known: auto, tight"):
+    with pytest.raises(SettingError, match="Known: exact, auto, lossy, tight"):
         plan({"kv_preset": "loose"}, server)
 
 
@@ -36,21 +36,61 @@ def test_auto_takes_the_best_policy_that_the_server_can_run():
 @pytest.mark.parametrize(
     ("fields", "server", "block_size", "interval"),
     [
-        ({}, {"preset": "auto"}, 528, 400),
-        ({"kv_capacity": 520}, {"preset": "auto"}, 528, 536),
-        ({"kv_capacity": 130}, {"preset": "auto"}, 16, 16),
-        ({"kv_interval": 20}, {"preset": "auto"}, 528, 20),
-        ({}, {"preset": "auto", "max_capacity": 128}, 528, 16),
+        ({}, {"preset": "lossy"}, 528, 400),
+        ({"kv_capacity": 520}, {"preset": "lossy"}, 528, 536),
+        ({"kv_capacity": 130}, {"preset": "lossy"}, 16, 16),
+        ({"kv_interval": 20}, {"preset": "lossy"}, 528, 20),
+        ({}, {"preset": "lossy", "max_capacity": 128}, 528, 16),
         ({"kv_capacity": 128}, {}, 528, 16),
     ],
 )
-def test_only_auto_fills_a_large_last_block(fields, server, block_size, interval):
+def test_only_a_built_in_preset_fills_a_large_last_block(fields, server, block_size, interval):
     assert plan(fields, server, block_size=block_size).interval == interval
 
 
-def test_the_largest_capacity_bounds_a_preset_and_forces_always():
-    found = plan({}, {"preset": "auto", "max_capacity": 100}, length=4000)
-    assert (found.capacity, found.pressure) == (100, False)
+def test_auto_keeps_the_whole_prompt_and_lossy_an_eighth():
+    auto, lossy = (plan({"kv_preset": name}, length=4000) for name in ("auto", "lossy"))
+    assert (auto.protection.prefix, auto.capacity, auto.pressure) == (4000, 5024, True)
+    assert (lossy.capacity, lossy.pressure) == (500, True)
+    assert plan({"kv_preset": "exact"}, {"capacity": 64}) is None
+
+
+def test_a_prompt_that_auto_cannot_hold_is_refused_with_the_name_of_lossy():
+    with pytest.raises(SettingError, match=r"KV pool holds 8192.*lossy"):
+        plan({}, {"preset": "auto"}, length=9000)
+    with pytest.raises(SettingError, match=r"--kv-max-capacity.*lossy"):
+        plan({}, {"preset": "auto", "max_capacity": 4096}, length=5000)
+    assert plan({"kv_preset": "lossy"}, {"preset": "auto"}, length=9000).chunk
+
+
+@pytest.mark.parametrize("size", [{"kv_capacity": 128}, {"kv_retention": 0.128}])
+@pytest.mark.parametrize("preset", ["exact", "auto", "lossy"])
+def test_a_requests_own_size_evicts_at_once_with_the_safest_policy(preset, size):
+    found = plan(size, {"preset": preset, "uneven": True})
+    assert (found.policy, found.capacity, found.pressure) == ("readahead", 128, False)
+    assert plan(size | {"kv_when": "pressure"}, {"preset": preset}).pressure
+
+
+def test_exact_with_a_capacity_gives_the_servers_policy():
+    assert plan({"kv_preset": "exact", "kv_capacity": 64}, {"policy": "lru"}).policy == "lru"
+
+
+def test_the_ceiling_bounds_a_preset_and_leaves_pressure_on():
+    lossy = plan({}, {"preset": "lossy", "max_capacity": 100}, length=4000)
+    assert (lossy.capacity, lossy.pressure) == (100, True)
+    auto = plan({}, {"preset": "auto", "max_capacity": 1024}, length=579)
+    assert (auto.protection.prefix, auto.capacity, auto.pressure) == (579, 1024, True)
+
+
+def test_a_table_with_a_built_in_name_changes_only_its_own_keys():
+    found = plan({}, {"preset": "lossy", "presets": {"lossy": {"min_capacity": 512}}})
+    assert (found.capacity, found.pressure) == (512, True)
+    assert plan({}, {"preset": "auto", "presets": {"auto": {"policy": "none"}}}) is None
+
+
+def test_a_default_preset_that_would_never_evict_is_refused():
+    with pytest.raises(SettingError, match="would never evict"):
+        read_server({"preset": "mine", "presets": {"mine": {"min_capacity": 512}}})
 
 
 def test_only_a_capacity_that_the_request_did_not_name_is_raised():
@@ -89,9 +129,11 @@ def test_a_file_as_people_save_it_gives_the_clean_files_presets(tmp_path, raw):
         ("[a]\npreset = 'auto'", "preset"),
         ("[a]\ncapacity = 9\n[A]\ncapacity = 8", "twice"),
         ('["a:b"]', "must be a name"),
+        ("a = " + "[" * 3000, "cannot be read as TOML"),
+        ("[a]\ncapacity = 9\n[b]\ncapacity = 0", "^in the preset 'b': capacity=0"),
         ("#" * (presets.MAX_FILE_BYTES + 1), "larger than"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, raw, message):
     with pytest.raises(ValueError, match=message):

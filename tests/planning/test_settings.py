@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vllm_kvevict import policies
 from vllm_kvevict.errors import SettingError
 from vllm_kvevict.planning.planner import Limits, Prompt, plan_request
 from vllm_kvevict.planning.protection import Protection
@@ -19,10 +20,11 @@ def plan(fields, server=(), length=1000, **limits):
 
 def test_the_documented_defaults():
     found = plan({"kv_capacity": 256})
-    assert (found.policy, found.interval, found.window, found.chunk) == ("snapkv", 32, 32, 0)
+    assert (found.policy, found.interval, found.window, found.chunk) == ("readahead", 32, 16, 0)
+    assert plan({"kv_capacity": 256}, uneven=False).policy == "readahead-even"
     assert found.protection == Protection(((0, 25),), 25)
     assert plan({"kv_capacity": 20}).protection == Protection(((0, 4),), 4)
-    assert plan({"kv_capacity": 20}).window == 16
+    assert plan({"kv_capacity": 20, "kv_policy": "snapkv"}).window == 16
     assert plan({"kv_capacity": 20, "kv_protect": 0}).protection == Protection()
     assert plan({"kv_capacity": 100, "kv_protect": 0.29}).protection.suffix == 29
     assert [plan({"kv_retention": r}).capacity for r in (0.01, 0.07, 0.1001, 1)] == [
@@ -49,6 +51,8 @@ def test_the_documented_defaults():
         ("kv_policy", "ReST_KV", "restkv"),
         ("kv_protect", "13%", 0.13),
         ("kv_protect", "0.13", 0.13),
+        ("kv_explain", 1, True),
+        ("kv_explain", 0, False),
         ("kv_prefill", "Chunked", "chunked"),
         ("kv_protect_spans", ["3", 9.0], [3, 9]),
         ("kv_protect_roles", "System, tool", ["system", "tool"]),
@@ -69,6 +73,8 @@ def test_spellings_mean_the_same_as_the_clean_ones(name, sent, clean):
         ({"kv_capacity": 10**400}, "kv_capacity=1000"),
         ({"kv_retention": 0}, "above 0 and at most 1"),
         ({"kv_retention": 0.5, "kv_capacity": 64}, "kv_capacity=64, not both"),
+        ({"kv_answer_capacity": 64, "kv_capacity": 64}, "kv_capacity=64, not both"),
+        ({"kv_look": False}, "kv_look=False: unknown name"),
         ({"kv_policy": "best"}, "kv_policy='best': must be one of none, snapkv"),
         ({"kv_policy": "h2o"}, "needs kv_capacity or kv_retention"),
         ({"kv_capasity": 64}, "Did you mean kv_capacity"),
@@ -119,7 +125,7 @@ def test_a_request_overrides_the_server():
     assert plan({"kv_capacity": 64}, server).protection == Protection(((0, 9),), 6)
     assert plan({"kv_protect": 0}, server).protection == Protection()
     assert plan({"kv_policy": "none"}, server) is None
-    assert plan({"kv_capacity": 64}, {"policy": "none"}).policy == "snapkv"
+    assert plan({"kv_capacity": 64}, {"policy": "none"}).policy == "readahead"
 
 
 def test_max_capacity_bounds_every_request():
@@ -209,3 +215,20 @@ def test_a_default_delay_shrinks_to_fit_and_a_named_one_is_refused():
         plan({"kv_delay": 50}, server, **small)
     with pytest.raises(SettingError, match=r"kv_delay=129.*--kv-max-capacity"):
         plan({"kv_delay": 129}, server | {"max_capacity": 128})
+
+
+def test_the_floors_are_on_by_default():
+    found = plan({"kv_capacity": 64, "kv_interval": 1, "kv_prefill": "chunked", "kv_chunk": 16})
+    assert (found.interval, found.chunk) == (8, 128)
+
+
+@pytest.mark.parametrize("policy", policies.registry())
+def test_a_default_window_shrinks_to_what_the_server_remembers(policy):
+    assert plan({"kv_policy": policy, "kv_capacity": 256}, max_window=16).num_queries <= 16
+
+
+@given(st.integers(1, 3000), st.integers(8, 2000))
+def test_an_answer_capacity_keeps_the_whole_prompt_and_that_much_of_the_answer(length, answer):
+    found = plan({"kv_answer_capacity": answer}, length=length)
+    assert (found.protection.prefix, found.capacity) == (length, length + answer)
+    assert found.first_cut > length + answer and not found.chunk

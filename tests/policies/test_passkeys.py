@@ -44,7 +44,8 @@ def test_recency_finds_it_only_if_it_is_protected(recovered):
 
 
 def test_the_probe_keeps_it_through_chunked_prefill(recovered):
-    assert recovered(lambda key: {"kv_prefill": "chunked", "kv_chunk": 256}) >= 0.8
+    chunked = {"kv_prefill": "chunked", "kv_chunk": 256}
+    assert recovered(lambda key: {"kv_policy": "snapkv"} | chunked) >= 0.8
 
 
 def test_recency_finds_it_after_a_marker_without_being_told_the_key(recovered):

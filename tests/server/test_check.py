@@ -26,7 +26,7 @@ def check(model, *flags, **options):
 
 def test_a_sound_engine_passes(tiny):
     flags = ["--kv-max-capacity", "32", "--max-num-batched-tokens", "128", "--api-key", "secret"]
-    done = check(tiny("gemma3"), *flags)
+    done = check(tiny("gemma3"), *flags, "--kv-protect-after", "secret:")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "PASSED: eviction is exact" in done.stdout and "pyramidkv" in done.stdout
     report = done.stdout.split("```")[1]

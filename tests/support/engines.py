@@ -2,6 +2,9 @@
 
 import contextlib
 
+SETTINGS = {"policy": "snapkv", "min_interval": 1, "min_chunk": 16}
+"""The reference's default policy, and floors that let short prompts have many cuts."""
+
 _started = []
 """None is shut down: it would take the process group of the others with it."""
 
@@ -17,7 +20,7 @@ def start(model, pool=8192, kvevict=(), **options):
         "max_num_batched_tokens": 1024,
         "block_size": 16,
         "num_gpu_blocks_override": pool // 16 + 1,  # vLLM keeps one block back
-        "additional_config": {} if kvevict is None else {"kvevict": dict(kvevict)},
+        "additional_config": {} if kvevict is None else {"kvevict": SETTINGS | dict(kvevict)},
     }
     _started.append(LLM(model, **defaults | options))
     return _started[-1]

@@ -43,18 +43,21 @@ class Rules:
     def __post_init__(self):
         get = self.fields.get
         self.policy, self.capacity = get("kv_policy", "snapkv"), get("kv_capacity", 10**9)
+        answer = get("kv_answer_capacity")
+        budget = answer or self.capacity
+        self.capacity = self.prompt + answer if answer else budget
         share = get("kv_protect", 0.1)
-        ends = max(4, int(share * self.capacity + 1e-9)) if share and self.fields else 0
+        ends = max(4, int(share * budget + 1e-9)) if share and self.fields else 0
         spans = get("kv_protect_spans", [])
-        self.fixed = set(range(get("kv_protect_prefix", ends)))
+        self.fixed = set(range(self.prompt if answer else get("kv_protect_prefix", ends)))
         self.fixed |= set(range(self.prompt - get("kv_protect_tail", 0), self.prompt))
         self.fixed |= {p for a, b in zip(spans[::2], spans[1::2], strict=True) for p in range(a, b)}
         self.prefix = next(p for p in itertools.count() if p not in self.fixed)
         window = methods.WINDOWS.get(self.policy, 0)
-        window = get("kv_window", self.capacity // 2 if self.policy == "h2o" else window)
+        window = get("kv_window", budget // 2 if self.policy == "h2o" else window)
         self.window = min(window, self.capacity - len(self.fixed))
         self.pool = get("kv_pool", methods.POOLS.get(self.policy, 1))
-        self.interval = get("kv_interval", max(16, self.capacity // 8))
+        self.interval = get("kv_interval", max(16, budget // 8))
         self.asks = self.policy in methods.WINDOWS
         self.probe = PROBE if self.asks and self.can_probe else 0
         self.early = []
@@ -70,9 +73,7 @@ class Rules:
         kept = math.ceil(self.window / 2) if reads_ahead else self.window
         self.recent = max(kept, get("kv_protect_suffix", ends))
         look = max(self.prompt + max(kept, 1), self.window)
-        self.look = (
-            look if reads_ahead and get("kv_look", True) and look < self.first_late else None
-        )
+        self.look = look if reads_ahead and not answer and look < self.first_late else None
 
     def is_cut(self, count):
         if count < self.prompt:

@@ -30,6 +30,9 @@ SPECULATIVE_INTERVAL = 128
 """The least default, as a cut costs a few steps without drafts."""
 CONNECTOR = "OffloadingConnector"
 
+_parsed: dict[int, tuple[object, ServerSettings]] = {}
+"""By the `id` of a `kvevict` entry, which is held too, so that no other object gets that id."""
+
 
 def is_on(config: VllmConfig | EngineArgs) -> bool:
     return isinstance(config.additional_config, dict) and KEY in config.additional_config
@@ -53,10 +56,17 @@ def _only_even(config: VllmConfig) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
+def _parse_once(entry: object) -> ServerSettings:
+    """Return a `kvevict` entry's settings. To change them, replace the entry with another."""
+    if id(entry) not in _parsed:
+        _parsed[id(entry)] = entry, read_server(entry)
+    return _parsed[id(entry)][1]
+
+
 def server_settings(config: VllmConfig) -> ServerSettings:
     """The operator's settings, with the defaults that depend on the device filled in."""
     assert isinstance(config.additional_config, dict)
-    server = read_server(config.additional_config[KEY])
+    server = _parse_once(config.additional_config[KEY])
     # Under CUDA graphs, the uneven kernel is launched for every batch, whether needed or not.
     named = (each.policy for each in (server.defaults, *(server.presets or {}).values()))
     needed = any(name and name != policies.NONE and policies.get(name).uneven for name in named)
@@ -108,10 +118,13 @@ def limits(config: VllmConfig, server: ServerSettings) -> Limits:
 def check_defaults(config: VllmConfig) -> None:
     """Fail now if the server's defaults, or a preset's, would fail every request."""
     server = server_settings(config)
+    prompt = Prompt(num_tokens=1, max_output_tokens=1)
     for preset in (None, *(server.presets or ())):
-        defaults, limit = server.defaults_for(preset), server.max_capacity or MAX_TOKENS
-        capacity = None if defaults.policy == "none" else min(defaults.capacity or limit, limit)
-        asked, prompt = Settings(capacity, preset=preset), Prompt(num_tokens=1, max_output_tokens=1)
+        defaults = server.defaults_for(preset)
+        limit = server.max_capacity or MAX_TOKENS
+        asked = Settings(preset=preset)
+        if defaults.policy != policies.NONE and not defaults.answer_capacity:
+            asked = replace(asked, capacity=min(defaults.capacity or limit, limit))
         try:
             plan_request(asked, server, limits(config, server), prompt)
         except SettingError as error:

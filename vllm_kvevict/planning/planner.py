@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 
 from vllm_kvevict import policies
 from vllm_kvevict.errors import SettingError, bad_value
-from vllm_kvevict.planning.presets import AUTO
-from vllm_kvevict.planning.protecting import at_fault, exact, protect
+from vllm_kvevict.planning import presets
+from vllm_kvevict.planning.protecting import at_fault, exact, protect, with_whole_prompt
 from vllm_kvevict.planning.protection import Lines, Span
-from vllm_kvevict.planning.settings import DEFAULT_POLICY, ServerSettings, Settings
+from vllm_kvevict.planning.settings import ServerSettings, Settings
 from vllm_kvevict.planning.timetable import Plan
 from vllm_kvevict.policies import History, Policy
 
+KEEPS_PROMPT = f"Shorten it, or let it be evicted with kv_preset='{presets.LOSSY}' or kv_capacity"
 MIN_RETAINED = 64
 MIN_CHUNK = 16
 DEFAULT_CHUNK = 256
@@ -62,54 +63,41 @@ def plan_request(
     asked: Settings, server: ServerSettings, limits: Limits, prompt: Prompt
 ) -> Plan | None:
     """The plan for one prompt, or `None` if it keeps its whole cache."""
-    settings = asked.over(server.defaults_for(asked.preset))
-    capacity = _capacity(asked, settings, server.max_capacity, prompt)
-    if capacity is None:
+    settings = server.resolve(asked)
+    budget = _budget(asked, settings, server.max_capacity, prompt)
+    if budget is None:
+        _require_under_ceiling(server.max_capacity, prompt, asked)
         _require_room(prompt.max_tokens, prompt, limits, None, asked)
         return None
 
-    policy = runnable(settings.policy or DEFAULT_POLICY, limits)
-    nominal = capacity
+    nominal = budget
+    if settings.answer_capacity:
+        nominal += prompt.num_tokens
+        settings = with_whole_prompt(settings, budget, prompt.num_tokens)
     capacity, protection = protect(asked, settings, nominal, server.max_capacity, prompt)
-    window = (
-        _default_window(policy, nominal, limits) if settings.window is None else settings.window
-    )
-    window = min(window, capacity - protection.num_fixed)
-    if (num_queries := policy.num_queries(window)) > limits.max_window:
-        problem = f"this server remembers {limits.max_window} queries; see --kv-max-window"
-        raise bad_value("kv_window", window, problem)
-    if server.max_capacity and (asked.interval or 0) > (most := max(server.max_capacity, 16)):
-        raise bad_value("kv_interval", asked.interval, f"at most {most}; see --kv-max-capacity")
-    interval = max(_interval(settings, nominal, limits.interval), server.min_interval or 1)
-    free_to_grow = settings.preset == AUTO and not settings.interval and not server.max_capacity
-    if free_to_grow and interval < limits.block_size:
-        interval += -(capacity + interval) % limits.block_size  # the last block is held anyway
-
+    policy = runnable(settings.policy or default_policy(limits.uneven), limits)
+    window = _window(policy, settings, budget, capacity - protection.num_fixed, limits)
     plan = Plan(
         policy=policy.name,
         capacity=capacity,
         prompt_tokens=prompt.num_tokens,
-        interval=interval,
+        interval=_fitted_interval(asked, settings, server, limits, budget, capacity),
         protection=protection,
         window=policy.recent(window),
         pool=settings.pool or policy.pool,
-        num_queries=num_queries,
+        num_queries=policy.num_queries(window),
         history_from={History.ALL: 0, History.OUTPUT: prompt.num_tokens}.get(policy.history),
         carries=policy.carries,
-        looks=settings.look is not False,
-        pressure=settings.when == "pressure" and not server.max_capacity,
+        answer_only=bool(settings.answer_capacity),
+        pressure=settings.when == "pressure",
         preset=settings.preset,
         raised=capacity > nominal,
         explain=bool(settings.explain),
     )
     too_long = prompt.num_tokens > limits.pool_tokens
-    if settings.prefill == "chunked" or (too_long and settings.prefill != "full"):
-        probe = max(PROBE_TOKENS, num_queries) if num_queries and prompt.can_probe else 0
-        fitting = min(max(DEFAULT_CHUNK, capacity), limits.pool_tokens - capacity - probe)
-        chunk = max(settings.chunk or max(fitting, MIN_CHUNK), server.min_chunk or 1)
-        plan = replace(plan, chunk=chunk, probe=probe)
-        if probe and plan.num_early_cuts and settings.window is None and plan.window > PROBE_WINDOW:
-            plan = replace(plan, window=PROBE_WINDOW, num_queries=policy.num_queries(PROBE_WINDOW))
+    chunked = settings.prefill == "chunked" or (too_long and settings.prefill != "full")
+    if chunked and not plan.answer_only:
+        plan = _chunked(plan, policy, settings, server.min_chunk, limits, prompt)
     delay = policy.delay if settings.delay is None else settings.delay
     plan = _delayed(plan, delay, asked, server.max_capacity, limits, prompt)
     _require_room(plan.peak(prompt.max_tokens), prompt, limits, plan, asked)
@@ -123,9 +111,53 @@ def plan_request(
     return replace(plan, keep_cached=room_to_copy and prompt.num_tokens > capacity)
 
 
-def _default_window(policy: Policy, capacity: int, limits: Limits) -> int:
-    window = policy.default_window(capacity)
-    return min(window, limits.max_window) if policy.carries else window
+def default_policy(uneven: bool) -> str:
+    """Return the safest policy that a server can run."""
+    return presets.readahead(uneven)
+
+
+def _window(policy: Policy, settings: Settings, budget: int, room: int, limits: Limits) -> int:
+    """Return the policy's window, within the `room` that protection leaves."""
+    window = min(
+        policy.default_window(budget) if settings.window is None else settings.window, room
+    )
+    if policy.num_queries(window) <= limits.max_window:
+        return window
+    if settings.window is None and policy.num_queries(limits.max_window) <= limits.max_window:
+        return limits.max_window
+    problem = f"this server remembers {limits.max_window} queries; see --kv-max-window"
+    raise bad_value("kv_window", window, problem)
+
+
+def _fitted_interval(
+    asked: Settings,
+    settings: Settings,
+    server: ServerSettings,
+    limits: Limits,
+    budget: int,
+    capacity: int,
+) -> int:
+    """Return the interval, within the operator's bounds."""
+    if server.max_capacity and (asked.interval or 0) > (most := max(server.max_capacity, 16)):
+        raise bad_value("kv_interval", asked.interval, f"at most {most}; see --kv-max-capacity")
+    interval = max(_interval(settings, budget, limits.interval), server.min_interval)
+    built_in = settings.preset in (presets.AUTO, presets.LOSSY)
+    if built_in and not (settings.interval or server.max_capacity) and interval < limits.block_size:
+        interval += -(capacity + interval) % limits.block_size  # the last block is held anyway
+    return interval
+
+
+def _chunked(
+    plan: Plan, policy: Policy, settings: Settings, min_chunk: int, limits: Limits, prompt: Prompt
+) -> Plan:
+    """Return the plan with cuts while the prompt is read."""
+    probe = max(PROBE_TOKENS, plan.num_queries) if plan.num_queries and prompt.can_probe else 0
+    fitting = min(max(DEFAULT_CHUNK, plan.capacity), limits.pool_tokens - plan.capacity - probe)
+    chunk = max(settings.chunk or max(fitting, MIN_CHUNK), min_chunk)
+    plan = replace(plan, chunk=chunk, probe=probe)
+    if probe and plan.num_early_cuts and settings.window is None and plan.window > PROBE_WINDOW:
+        return replace(plan, window=PROBE_WINDOW, num_queries=policy.num_queries(PROBE_WINDOW))
+    return plan
 
 
 def _delayed(
@@ -146,9 +178,8 @@ def _delayed(
 
 def evicts(asked: Settings, server: ServerSettings) -> bool:
     """Whether a request has a capacity, whatever its prompt."""
-    settings = asked.over(server.defaults_for(asked.preset))
-    sized = settings.capacity or settings.retention or server.max_capacity
-    return bool(sized) and settings.policy != policies.NONE
+    settings = server.resolve(asked)
+    return bool(settings.sized or server.max_capacity) and settings.policy != policies.NONE
 
 
 def _interval(settings: Settings, capacity: int, least: int = DEFAULT_INTERVAL) -> int:
@@ -160,33 +191,59 @@ def tokens_per_ring(defaults: Settings, max_window: int) -> float:
 
     That counts as having no more than the typical capacity, since clients may name their own.
     """
-    capacity = min(defaults.capacity or TYPICAL_CAPACITY, TYPICAL_CAPACITY)
+    capacity = min(
+        defaults.capacity or defaults.answer_capacity or TYPICAL_CAPACITY, TYPICAL_CAPACITY
+    )
     interval = _interval(defaults, capacity)
-    policy = policies.registry().get(defaults.policy or "") or policies.get(DEFAULT_POLICY)
+    policy = policies.registry().get(defaults.policy or "") or policies.get(default_policy(False))
     window = max(defaults.window or 0, min(TYPICAL_WINDOW, max_window))
     share = min(window / interval, 1) if policy.history is History.NONE else 1
     return (capacity + interval) / share
 
 
-def _capacity(asked: Settings, settings: Settings, limit: int | None, prompt: Prompt) -> int | None:
-    over_limit = f"this server keeps at most {limit} entries a request (--kv-max-capacity)"
+def _over_ceiling(limit: int) -> str:
+    return f"this server keeps at most {limit} entries a request (--kv-max-capacity)"
+
+
+def _budget(asked: Settings, settings: Settings, limit: int | None, prompt: Prompt) -> int | None:
+    """Return the entries kept of what may be evicted, or `None` for the full cache."""
     if settings.policy == policies.NONE:
-        if limit:
-            raise bad_value("kv_policy", policies.NONE, over_limit)
         return None
+    if settings.answer_capacity:
+        return _answer_budget(asked, settings.answer_capacity, limit, prompt)
     capacity = settings.capacity or limit
     if settings.retention:
         retained = math.ceil(exact(settings.retention) * prompt.num_tokens)
         if limit and asked.retention and retained > limit:
-            raise bad_value("kv_retention", asked.retention, f"keeps {retained}, but {over_limit}")
+            problem = f"keeps {retained}, but {_over_ceiling(limit)}"
+            raise bad_value("kv_retention", asked.retention, problem)
         capacity = max(retained, settings.min_capacity or MIN_RETAINED)
     for name in ("policy", "explain") if capacity is None else ():
         if value := getattr(asked, name):
             problem = "needs kv_capacity or kv_retention, as this server has no default capacity"
             raise bad_value(f"kv_{name}", value, problem)
     if limit and (asked.capacity or 0) > limit:
-        raise bad_value("kv_capacity", capacity, over_limit)
+        raise bad_value("kv_capacity", capacity, _over_ceiling(limit))
     return capacity and min(capacity, limit or capacity)
+
+
+def _answer_budget(asked: Settings, wanted: int, limit: int | None, prompt: Prompt) -> int:
+    """Return what stays of the answer. A default shrinks to what the ceiling leaves the prompt."""
+    if limit is None or prompt.num_tokens + wanted <= limit:
+        return wanted
+    room = limit - prompt.num_tokens
+    if room >= MIN_RETAINED and not asked.answer_capacity:
+        return room
+    problem = f"the prompt's {prompt.num_tokens} tokens stay too, but {_over_ceiling(limit)}"
+    raise bad_value("kv_answer_capacity", wanted, f"{problem}. {KEEPS_PROMPT}")
+
+
+def _require_under_ceiling(limit: int | None, prompt: Prompt, asked: Settings) -> None:
+    """Refuse the full cache for a request that would outgrow `--kv-max-capacity`."""
+    least = prompt.num_tokens if prompt.open_ended else prompt.max_tokens
+    if limit and least > limit:
+        problem = f"the request could hold {least} tokens, but {_over_ceiling(limit)}"
+        raise bad_value("kv_policy", policies.NONE, problem)
 
 
 def runnable(name: str, limits: Limits) -> Policy:
@@ -214,6 +271,10 @@ def _require_room(
     if plan is None:
         remedy = "Set kv_capacity, or shorten the prompt or max_tokens"
         raise SettingError("kv_capacity", f"without eviction {problem}. {remedy}")
+    if plan.answer_only:
+        answer_capacity = plan.capacity - plan.prompt_tokens
+        problem = f"the prompt's {prompt.num_tokens} tokens stay too, so {problem}"
+        raise bad_value("kv_answer_capacity", answer_capacity, f"{problem}. {KEEPS_PROMPT}")
     if prompt.num_tokens > room and not plan.chunk:
         raise bad_value("kv_prefill", "full", f"{problem}. Use 'chunked' or 'auto'")
     sizes = f"kv_interval={plan.interval}" + (f" or kv_chunk={plan.chunk}" if plan.chunk else "")
@@ -228,9 +289,8 @@ def _uncut(plan: Plan | None, num_tokens: int) -> bool:
     return plan is None or plan.first_cut > num_tokens
 
 
-def output_limit(plan: Plan | None, limits: Limits, prompt: Prompt) -> int:
-    """The output limit of an accepted request: its own, or what is left of the pool."""
+def output_limit(plan: Plan | None, limit: int | None, limits: Limits, prompt: Prompt) -> int:
+    """The output limit of an accepted request: its own, or what the pool and `limit` leave."""
+    room = limits.pool_tokens if plan else min(limits.pool_tokens, limit or limits.pool_tokens)
     peak = plan.peak(prompt.max_tokens) if plan else prompt.max_tokens
-    if peak <= limits.pool_tokens:
-        return prompt.max_output_tokens
-    return limits.pool_tokens - prompt.num_tokens + 1
+    return prompt.max_output_tokens if peak <= room else room - prompt.num_tokens + 1

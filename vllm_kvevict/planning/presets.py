@@ -1,23 +1,31 @@
-"""Named sets of request fields: the built-in one, and the file that holds an operator's."""
+"""Named sets of request fields: the built-in ones, and the file that holds an operator's."""
 
 import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
+EXACT = "exact"
 AUTO = "auto"
+LOSSY = "lossy"
+BUILT_IN = (EXACT, AUTO, LOSSY)
 MAX_PRESETS = 256
 MAX_FILE_BYTES = 1 << 20
 
 
-def auto(uneven: bool) -> dict[str, Any]:
-    """docs/fleet.md has the measurements behind these."""
+def readahead(uneven: bool) -> str:
+    """Return the better of the two `readahead` policies that a server can run."""
+    return "readahead" if uneven else "readahead-even"
+
+
+def built_in(uneven: bool) -> dict[str, dict[str, Any]]:
+    """Return each built-in preset's settings. docs/fleet.md has the measurements behind them."""
+    protected = {"protect_roles": ("system",)}
+    under_pressure = protected | {"when": "pressure", "policy": readahead(uneven)}
     return {
-        "when": "pressure",
-        "policy": "readahead" if uneven else "readahead-even",
-        "retention": 0.125,
-        "min_capacity": 128,
-        "protect_roles": ("system",),
+        EXACT: protected | {"policy": "none"},
+        AUTO: under_pressure | {"answer_capacity": 1024},
+        LOSSY: under_pressure | {"retention": 0.125, "min_capacity": 128},
     }
 
 
@@ -33,5 +41,5 @@ def load(path: str) -> dict[str, Any]:
         if Path(path).stat().st_size > MAX_FILE_BYTES:
             raise ValueError(f"is larger than {MAX_FILE_BYTES} bytes")
         return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ValueError(f"{path}: cannot be read as TOML in UTF-8: {error}") from None

@@ -1,12 +1,13 @@
 """Gathers what a request protects, and makes room for it or refuses it."""
 
 import math
+from dataclasses import replace
 from fractions import Fraction
 from typing import TYPE_CHECKING
 
 from vllm_kvevict.errors import SettingError, bad_value
 from vllm_kvevict.planning.protection import Protection, fill, merge
-from vllm_kvevict.planning.settings import DEFAULT_PROTECT, Settings
+from vllm_kvevict.planning.settings import DEFAULT_PROTECT, SIZES, Settings
 
 if TYPE_CHECKING:
     from vllm_kvevict.planning.planner import Prompt
@@ -17,6 +18,20 @@ def exact(share: float) -> Fraction:
     return Fraction(str(share))
 
 
+def _each_end(settings: Settings, capacity: int) -> tuple[float, int]:
+    """Return `kv_protect`, and the tokens that it keeps at each end of this capacity."""
+    share = DEFAULT_PROTECT if settings.protect is None else settings.protect
+    return share, max(4, math.floor(exact(share) * capacity)) if share else 0
+
+
+def with_whole_prompt(settings: Settings, answer_capacity: int, num_prompt_tokens: int) -> Settings:
+    """Return settings that protect the prompt, and the usual share of the answer's capacity."""
+    _, each_end = _each_end(settings, answer_capacity)
+    suffix = each_end if settings.protect_suffix is None else settings.protect_suffix
+    prefix = max(num_prompt_tokens, settings.protect_prefix or 0)
+    return replace(settings, protect_prefix=prefix, protect_suffix=min(suffix, answer_capacity))
+
+
 def protect(
     asked: Settings, settings: Settings, capacity: int, limit: int | None, prompt: "Prompt"
 ) -> tuple[int, Protection]:
@@ -24,8 +39,7 @@ def protect(
 
     One that the request did not name is raised, up to `limit`, until the policy has half of it.
     """
-    share = DEFAULT_PROTECT if settings.protect is None else settings.protect
-    each_end = max(4, math.floor(exact(share) * capacity)) if share else 0
+    share, each_end = _each_end(settings, capacity)
     prefix = each_end if settings.protect_prefix is None else settings.protect_prefix
     suffix = each_end if settings.protect_suffix is None else settings.protect_suffix
     length = prompt.num_tokens
@@ -39,7 +53,7 @@ def protect(
     needed, half = Protection(spans).num_fixed + suffix, capacity // 2
     own = ("protect", "protect_prefix", "protect_suffix", "protect_tail", "protect_spans")
     overfull = needed > capacity and not any(getattr(asked, name) for name in own)
-    if not (asked.capacity or asked.retention) and (overfull or merge(spans + more) != by_position):
+    if not asked.sized and (overfull or merge(spans + more) != by_position):
         wanted = merge([*spans, *more, *prompt.locate_lines(settings).within(half)[0]])
         enough = Protection(wanted).num_fixed + suffix + capacity - half
         capacity = max(capacity, min(enough, limit or enough))
@@ -68,6 +82,6 @@ def protect(
 def at_fault(asked: Settings, sizes: dict[str, int], least: int) -> str:
     """Of the fields that the request itself named, the largest, or else its capacity."""
     own = {name: size for name, size in sizes.items() if getattr(asked, name)}
-    if own and (max(own.values()) >= least or not (asked.capacity or asked.retention)):
+    if own and (max(own.values()) >= least or not asked.sized):
         return f"kv_{max(own, key=own.__getitem__)}"
-    return "kv_retention" if asked.retention else "kv_capacity"
+    return "kv_" + next((name for name in SIZES if getattr(asked, name)), "capacity")

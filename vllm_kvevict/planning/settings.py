@@ -1,6 +1,7 @@
 """What a request or an operator asked for, checked and in one spelling."""
 
 import difflib
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -10,14 +11,23 @@ from vllm_kvevict.errors import SettingError, bad_value
 from vllm_kvevict.planning import presets, values
 from vllm_kvevict.planning.protection import Span
 
-DEFAULT_POLICY = "snapkv"
 DEFAULT_PROTECT = 0.1
+MIN_INTERVAL = 8
+MIN_CHUNK = 128
+SIZES = ("capacity", "retention", "answer_capacity")
+"""The settings that say how much stays. One of them replaces all that stand behind it."""
 VLLM_FIELDS = frozenset({"kv_transfer_params", "kv_cache_report_mode"})
 
 
-def _setting(read: Callable[[Any], Any], summary: str, *, per_prompt: bool = False) -> Any:
+class PresetError(ValueError):
+    """A fault in one table of the presets. The message names the table."""
+
+
+def _setting(
+    read: Callable[[Any], Any], summary: str, *, per_prompt: bool = False, default: object = None
+) -> Any:
     about = {"read": read, "summary": summary, "per_prompt": per_prompt}
-    return field(default=None, metadata=about)
+    return field(default=default, metadata=about)
 
 
 @dataclass(frozen=True)
@@ -51,20 +61,27 @@ class Settings:
         values.choice("always", "pressure"), "always, or pressure: only when blocks run short"
     )
     min_capacity: int | None = _setting(values.whole(1), "the least that kv_retention gives")
-    preset: str | None = _setting(presets.name, "a named set of these settings, such as auto")
+    preset: str | None = _setting(presets.name, "a named set of these, such as auto or lossy")
     explain: bool | None = _setting(values.switch, "report which prompt tokens survived")
-    look: bool | None = _setting(values.switch, "score at the question if the cut comes later")
+    answer_capacity: int | None = _setting(
+        values.whole(1), "entries kept of the output, beside the whole prompt"
+    )
+
+    @property
+    def sized(self) -> bool:
+        """Whether these say how much stays."""
+        return bool(self.capacity or self.retention or self.answer_capacity)
 
     @property
     def named(self) -> bool:
         """Whether these ask for eviction themselves. A preset's values count as defaults."""
-        return bool(self.capacity or self.retention or self.policy)
+        return self.sized or bool(self.policy)
 
     def over(self, defaults: "Settings") -> "Settings":
         """These settings, with `defaults` wherever they are silent."""
         named = {name: value for name, value in vars(self).items() if value is not None}
-        if self.capacity or self.retention:
-            defaults = replace(defaults, capacity=None, retention=None)
+        if self.sized:
+            defaults = replace(defaults, capacity=None, retention=None, answer_capacity=None)
             if defaults.policy == policies.NONE:
                 defaults = replace(defaults, policy=None)
         if self.protect is not None:
@@ -88,32 +105,48 @@ class ServerSettings:
     rings: int | None = _setting(
         values.whole(1), "requests that can remember queries at once; by default sized to the pool"
     )
-    min_interval: int | None = _setting(values.whole(1), "a smaller kv_interval is raised to this")
-    min_chunk: int | None = _setting(values.whole(1), "a smaller kv_chunk is raised to this")
+    min_interval: int = _setting(
+        values.whole(1), "a smaller kv_interval is raised to this", default=MIN_INTERVAL
+    )
+    min_chunk: int = _setting(
+        values.whole(1), "a smaller kv_chunk is raised to this", default=MIN_CHUNK
+    )
     presets: Mapping[str, Settings] | None = _setting(
         lambda tables: _read_presets(tables), "a TOML file with a table for each preset"
     )
 
     @property
     def preset_names(self) -> list[str]:
-        """The built-in preset, and the operator's."""
-        return list(dict.fromkeys([presets.AUTO, *(self.presets or ())]))
+        """The built-in presets, and the operator's."""
+        return list(dict.fromkeys([*presets.BUILT_IN, *(self.presets or ())]))
 
     def defaults_for(self, preset: str | None = None) -> Settings:
-        """What stands where a request with that preset is silent.
+        """What stands where a request with that preset is silent."""
+        return self._fill_in(Settings(preset=preset))
 
-        The server's default preset is part of its defaults, and gives way to its other flags.
-        """
-        own = self.defaults.over(self._preset(self.defaults.preset))
-        return replace(self._preset(preset), preset=preset).over(own)
+    def resolve(self, asked: Settings) -> Settings:
+        """Return the settings in force for a request that names `asked`."""
+        settings = self._fill_in(asked)
+        if asked.sized and not asked.when:
+            settings = replace(settings, when="always")
+        if settings.answer_capacity:  # the whole prompt stays, so no default need search it
+            settings = replace(settings, protect_roles=asked.protect_roles, protect_after=None)
+        return settings
+
+    def _fill_in(self, asked: Settings) -> Settings:
+        """Add the request's preset, then the server's flags, then the server's default preset."""
+        behind = (self._preset(asked.preset), self.defaults, self._preset(self.defaults.preset))
+        return functools.reduce(Settings.over, behind, asked)
 
     def _preset(self, name: str | None) -> Settings:
+        """Return a preset. An operator's table with a built-in name changes only its own keys."""
         if name is None:
             return Settings()
         if name not in self.preset_names:
             known = ", ".join(self.preset_names)
             raise bad_value("kv_preset", name, f"unknown preset. Known: {known}")
-        return (self.presets or {}).get(name) or Settings(**presets.auto(bool(self.uneven)))
+        built_in = Settings(**presets.built_in(bool(self.uneven)).get(name, {}))
+        return (self.presets or {}).get(name, Settings()).over(built_in)
 
 
 REQUEST_FIELDS = {f"kv_{f.name}": f.metadata for f in fields(Settings)}
@@ -147,11 +180,14 @@ def _read(given: Mapping[str, Any], known: Mapping[str, Any], prefix: str) -> di
         if value is not None:
             try:
                 read[name.removeprefix(prefix)] = known[name]["read"](value)
+            except PresetError as error:  # its value is the whole file, which says nothing
+                raise SettingError(name, str(error)) from None
             except ValueError as error:
                 raise bad_value(name, value, str(error)) from None
-    if "capacity" in read and "retention" in read:
-        other = f"{prefix}capacity={read['capacity']}"
-        raise bad_value(f"{prefix}retention", read["retention"], f"give this or {other}, not both")
+    if len(sizes := [name for name in SIZES if name in read]) > 1:
+        first, second, *_ = sizes
+        problem = f"give this or {prefix}{first}={read[first]}, not both"
+        raise bad_value(prefix + second, read[second], problem)
     return read
 
 
@@ -168,7 +204,7 @@ def _read_presets(tables: object) -> dict[str, Settings]:
                 raise ValueError("it, or one of its keys, is given twice")
             found[presets.name(title)] = Settings(**_read(spelt, PRESET_KEYS, ""))
         except ValueError as error:
-            raise ValueError(f"in {str(title)[:64]!a}: {error}") from None
+            raise PresetError(f"in the preset {str(title)[:64]!a}: {error}") from None
     return found
 
 
@@ -184,16 +220,14 @@ def read_server(config: object) -> ServerSettings:
     read = _read(config, SERVER_KEYS, "")
     defaults = Settings(**{f.name: read.pop(f.name) for f in fields(Settings) if f.name in read})
     server = ServerSettings(defaults, **read)
-    if limit := server.max_capacity:
-        if (defaults.capacity or 0) > limit:
-            raise bad_value("capacity", defaults.capacity, f"must not exceed max_capacity={limit}")
-        if defaults.policy == policies.NONE:
-            raise SettingError("policy", "policy='none' cannot be the default under max_capacity")
-        for name, preset in (server.presets or {}).items():
-            if preset.policy == policies.NONE:
-                raise SettingError("presets", f"{name} has policy='none', under max_capacity")
+    limit = server.max_capacity
+    if limit and (defaults.capacity or 0) > limit:
+        raise bad_value("capacity", defaults.capacity, f"must not exceed max_capacity={limit}")
     try:
-        server.defaults_for()
+        in_force = server.defaults_for()
     except SettingError as error:
         raise SettingError("preset", str(error)) from None
+    if in_force.preset and not (in_force.sized or limit or in_force.policy == policies.NONE):
+        remedy = "Give it a capacity, retention or answer_capacity, or else policy = 'none'"
+        raise bad_value("preset", in_force.preset, f"would never evict. {remedy}")
     return server

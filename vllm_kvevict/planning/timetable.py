@@ -127,8 +127,8 @@ class Plan:
     """How many output tokens are computed before any cut from the prompt's end on."""
     carries: bool = False
     """Whether the policy takes scores from one cut to the next."""
-    looks: bool = True
-    """Whether such a policy gets its `look`."""
+    answer_only: bool = False
+    """Whether the whole prompt stays, as `kv_answer_capacity` asks."""
     pressure: bool = False
     """Whether the scheduler lengthens the delay until blocks run short."""
     whole: "Plan | None" = None
@@ -167,17 +167,21 @@ class Plan:
         return max(self.prompt_tokens + (self.num_queries + 1) // 2, self.num_queries)
 
     @property
+    def needs_question(self) -> bool:
+        """Whether the prompt may be cut only once the question's queries have scored it."""
+        return self.carries and not self.answer_only
+
+    @property
     def look(self) -> int:
         """If the first late cut would miss the question, where it is scored and carried, else 0."""
         at = self.best_view
-        return at if self.carries and self.looks and at < self.first_late_cut else 0
+        return at if self.needs_question and at < self.first_late_cut else 0
 
     @property
     def replay(self) -> dict[str, object]:
         """Added to the request's own fields, these give the same cuts without any pressure."""
         prefill = "chunked" if self.chunk else "full"
-        fields = {"kv_when": "always", "kv_delay": self.delay, "kv_prefill": prefill}
-        return fields | ({"kv_look": False} if self.carries and not self.looks else {})
+        return {"kv_when": "always", "kv_delay": self.delay, "kv_prefill": prefill}
 
     def next_cut(self, num_tokens: int) -> int:
         """The first cut after `num_tokens`."""

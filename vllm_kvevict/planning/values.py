@@ -70,7 +70,9 @@ def choice(*names: str) -> Callable[[Any], str]:
 
 
 def switch(value: Any) -> bool:
-    return choice("true", "false")(str(value)) == "true"
+    """Also as 0 or 1, which is what vLLM's schema makes of a boolean in `vllm_xargs`."""
+    word = {"0": "false", "1": "true"}.get(str(value), str(value))
+    return choice("true", "false")(word) == "true"
 
 
 def spans(value: Any) -> tuple[Span, ...]:

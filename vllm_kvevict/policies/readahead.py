@@ -57,7 +57,7 @@ class ReadAheadEven(Policy):
 
 class ReadAhead(ReadAheadEven):
     name = "readahead"
-    summary = "the same, with all layers and heads competing for one budget"
+    summary = "what readahead-even keeps, with all layers and heads competing for one budget"
     uneven = across_layers = by_stage = True
 
     def counts(self, ranked: Tensor, capacity: int) -> Tensor:

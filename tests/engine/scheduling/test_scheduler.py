@@ -38,6 +38,7 @@ from vllm_kvevict.planning.planner import Limits, Prompt, plan_request
 from vllm_kvevict.planning.settings import ServerSettings, read_request
 
 BLOCK, RING, SAMPLED = 16, 8, 7
+SERVER = ServerSettings(min_interval=1, min_chunk=16)
 ATTENTION = AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=8, dtype=torch.float32)
 STATE = MambaSpec(block_size=BLOCK, shapes=((256,),), dtypes=(torch.float32,))
 CHECKPOINTS = {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": BLOCK}
@@ -97,7 +98,7 @@ class Machine(RuleBasedStateMachine):
         limits = Limits(self.scheduler.pool_tokens, BLOCK, 8, uneven=True)
         prompt = Prompt(length, output, can_probe=self.can_probe)
         try:
-            plan = plan_request(read_request(fields), ServerSettings(), limits, prompt)
+            plan = plan_request(read_request(fields), SERVER, limits, prompt)
         except SettingError:
             return
         for _ in range(copies):
@@ -116,7 +117,7 @@ class Machine(RuleBasedStateMachine):
             )
             request.plan, request.ledger, request.dormant = plan, None, plan and plan.pressure
             request.replan = lambda more: plan_request(
-                read_request(fields | more), ServerSettings(), limits, prompt
+                read_request(fields | more), SERVER, limits, prompt
             )
             self.requests.append(request)
             self.scheduler.add_request(request)
@@ -401,7 +402,8 @@ def test_with_drafts_in_flight_each_cut_falls_exactly_and_finds_its_queries(
 def test_no_recurrent_state_is_checkpointed_after_a_cut_within_the_prompt(tiny, length):
     seen = collections.Counter()
     machine = Machine(configure(tiny()), "qwen3.5", seen)
-    fields = {"kv_capacity": 48, "kv_window": 4, "kv_prefill": "chunked", "kv_chunk": 48}
+    fields = {"kv_policy": "snapkv", "kv_capacity": 48, "kv_window": 4}
+    fields |= {"kv_prefill": "chunked", "kv_chunk": 48}
     machine.arrive(fields, 0, length, output=4, copies=1, priority=0)
     machine.teardown()
     assert seen["cut"] > 1
@@ -409,9 +411,8 @@ def test_no_recurrent_state_is_checkpointed_after_a_cut_within_the_prompt(tiny, 
 
 def test_prefill_chunks_that_must_be_aligned_are_refused(tiny, monkeypatch):
     """No step could end at a cut between two boundaries, so the request would stall."""
-    aligned = MambaManager.layer_config(
-        STATE, enable_prefix_caching=True, prefill_chunk_alignment=BLOCK
-    )
+    options = CHECKPOINTS | {"enable_prefix_caching": True, "prefill_chunk_alignment": BLOCK}
+    aligned = MambaManager.layer_config(STATE, **options)
     monkeypatch.setitem(OTHER_GROUPS, "aligned", [aligned])
     with pytest.raises(ValueError, match="VLLM_BATCH_INVARIANT"):
         build(configure(tiny()), "aligned")

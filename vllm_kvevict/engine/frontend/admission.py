@@ -105,12 +105,12 @@ def _admit(
             return None, params.max_tokens
         if http.full_cache:
             return None, params.max_tokens
-        asked, server = read_request(fields), server_settings(processor.vllm_config)
+        asked = read_request(fields)
         try:
             plan, limit = _plan(processor, source, asked, params, http)
         except SettingError as error:
             own = error.field in fields or error.field == "kv_preset"
-            if own or asked.named or server.max_capacity:
+            if own or asked.named:
                 raise
             # Only defaults are at fault, and those never refuse what stock vLLM would serve.
             try:
@@ -179,4 +179,4 @@ def _plan(
             raise Unsupported("kv_capacity", problem)
         if asked.explain and params.n > 1:
             raise bad_value("kv_explain", True, prompts.ONE_ONLY)
-    return plan, output_limit(plan, engine, prompt)
+    return plan, output_limit(plan, server.max_capacity, engine, prompt)

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 from vllm_kvevict.engine import patches, worker_class
 from vllm_kvevict.engine.patches import Stage
-from vllm_kvevict.planning.settings import read_server
+from vllm_kvevict.planning import presets
+from vllm_kvevict.planning.settings import ServerSettings, Settings, read_server
+from vllm_kvevict.policies import NONE
 from vllm_kvevict.version import require_supported_vllm, vllm_supported
 
 if TYPE_CHECKING:  # this module is imported under any vLLM
@@ -60,11 +62,23 @@ def add_middleware(
     return read(cls, args)
 
 
+def _log_what_auto_does(server: ServerSettings) -> None:
+    auto = server.resolve(Settings(preset=presets.AUTO))
+    if auto.answer_capacity and auto.policy != NONE:
+        logger.info(
+            "The preset auto keeps each prompt whole, as no policy here can evict one without "
+            "losing values, and %d entries of its answer under pressure. The preset lossy evicts "
+            "prompts too.",
+            auto.answer_capacity,
+        )
+
+
 def switch_on(config: "VllmConfig") -> None:
-    from vllm_kvevict.engine.config import check_defaults, check_features
+    from vllm_kvevict.engine.config import check_defaults, check_features, server_settings
 
     check_features(config)
     check_defaults(config)
+    _log_what_auto_does(server_settings(config))
     scheduler = "Async" if config.scheduler_config.async_scheduling else "Sync"
     config.scheduler_config.scheduler_cls = f"{SCHEDULERS}.{scheduler}Scheduler"
     config.parallel_config.worker_cls = worker_class.name_for(config.parallel_config.worker_cls)

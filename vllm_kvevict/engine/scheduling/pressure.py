@@ -1,57 +1,78 @@
 """Decides which `kv_when: pressure` requests begin to evict, and where.
 
 That is all it decides. From then on the request has an ordinary plan, and so can be replayed.
+Where a cut could leave someone worse off than under stock vLLM, none is made: vLLM then lets a
+request wait, or preempts one.
 """
 
-import bisect
+import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from vllm.utils.math_utils import cdiv
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.request_queue import SchedulingPolicy
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_kvevict.engine.config import server_settings
+from vllm_kvevict.engine.scheduling.backlog import Backlog
+from vllm_kvevict.engine.scheduling.forecast import PERIOD, Forecast
 from vllm_kvevict.engine.scheduling.progress import Dormant, Progress
 from vllm_kvevict.planning.timetable import Plan
 
 if TYPE_CHECKING:
     from vllm_kvevict.engine.scheduling.scheduler import SyncScheduler
 
-PERIOD = 4
-"""Steps between forecasts. They visit every request, so none is made while there is room."""
+RETURNING_SHARE = 1 / 8
+"""A request that found this much of its prompt cached, for itself alone, is part of a dialogue."""
+
+
+@dataclass
+class Member:
+    """A request that asked for `pressure`. This outlasts a preemption."""
+
+    plan: Plan
+    admitted_at: int | None = None
+    """The step in which it first ran."""
+    num_cached_tokens: int = 0
+    """Its prefix-cache hit in that step."""
+    was_cut: bool = False
 
 
 class Pressure:
-    """Looks as far ahead as a cut takes to arrange. Counts are in blocks of one cache group."""
+    """Counts are in blocks of one cache group."""
 
     def __init__(self, scheduler: "SyncScheduler") -> None:
-        self.scheduler, self.manager = scheduler, scheduler.managers[0]
-        self.requests: set[str] = set()
-        """Those that asked for `pressure`, whether or not it has come."""
-        self.cut: set[str] = set()
-        """Those that have had a cut, perhaps before a preemption."""
-        self.horizon = 0
-        """In output tokens."""
-        self._depth = scheduler.vllm_config.max_concurrent_batches
-        drafts = scheduler.num_spec_tokens
-        self._margin = 2 * PERIOD * (1 + drafts) + (self._depth if drafts else 0)
-        self._refused = False
-        self._next_forecast = self._headroom_until = self._headroom = self._free_then = 0
+        self.scheduler = scheduler
+        self.forecast = Forecast(scheduler)
+        self.backlog = Backlog()
+        self.requests: dict[str, Member] = {}
+        ceiling = server_settings(scheduler.vllm_config).max_capacity
+        self._max_tokens = min(scheduler.pool_tokens, ceiling or scheduler.pool_tokens)
+        self._refused_at = -1
+        """The last step in which a waiting request found no blocks."""
+        self._next_forecast = 0
+        self._headroom = 0
+        self._headroom_until = 0
+        self._free_then = 0
 
     def add(self, request: Request, plan: Plan, most: int) -> Progress:
-        self.requests.add(request.request_id)
-        self.horizon = max(self.horizon, plan.num_queries + self._margin)
-        if self.outgrows_pool(request, most):
+        self.requests[request.request_id] = Member(plan)
+        self.forecast.count_window(plan.num_queries, 1)
+        if self.outgrows(request, most):
             return Progress(plan, most=most)
-        return Dormant.of(plan, most)
+        return Dormant.of(plan, most, may_outgrow=most > self._max_tokens)
 
     def forget(self, request_id: str) -> None:
-        self.requests.discard(request_id)
-        self.cut.discard(request_id)
+        if member := self.requests.pop(request_id, None):
+            self.forecast.count_window(member.plan.num_queries, -1)
+        if not self.requests:
+            self.backlog = Backlog()
 
-    def outgrows_pool(self, request: Request, most: int) -> bool:
-        """Whether it must begin now, even if it had the pool to itself."""
-        return most > self.scheduler.pool_tokens <= self._reach(request)
+    def outgrows(self, request: Request, most: int) -> bool:
+        """Say whether it must begin now, to stay within the pool and `--kv-max-capacity`."""
+        return most > self._max_tokens <= self.forecast.reach(request)
 
     def allocate(
         self,
@@ -60,142 +81,139 @@ class Pressure:
         *args: object,
         **kwargs: object,
     ) -> KVCacheBlocks | None:
-        """A newcomer must leave what those that run will need before they can be cut."""
+        """Admit a newcomer only if it leaves what the others need before they can be cut."""
         if not self.requests or request.status == RequestStatus.RUNNING:
             return allocate_slots(request, *args, **kwargs)
-        scheduler, cache = self.scheduler, self.scheduler.kv_cache_manager
-        watermark, tight = cache.watermark_blocks, not self._roomy(request.num_tokens)
+        scheduler = self.scheduler
+        cache = scheduler.kv_cache_manager
+        watermark = cache.watermark_blocks
+        tight = not self.forecast.is_roomy(request.num_tokens)
         if tight:
-            own = max(self._blocks(self._peak(request)) - self._blocks(request.num_tokens), 0)
+            own = max(self.forecast.peak(request) - self.forecast.blocks(request.num_tokens), 0)
             cache.watermark_blocks += (self._all_headroom() + own) * len(scheduler.managers)
         try:
             blocks = allocate_slots(request, *args, **kwargs)
         finally:
             cache.watermark_blocks = watermark
-        if blocks is not None:
+        if blocks is None:
+            self._refused_at = scheduler.current_step
+            self._read_in_chunks_if_asked(request)
+        else:
             self._headroom += self._headroom_of(request)
             self._headroom_until = scheduler.current_step + tight
             self._next_forecast = 0  # it was let in on the promise of cuts
-            return blocks
-        self._refused = True
-        progress = scheduler.progress.get(request.request_id)
-        if isinstance(progress, Dormant) and progress.asked.whole and not request.num_preemptions:
-            scheduler.follow(request, Progress(progress.asked, most=progress.most))  # in chunks
-        return None
+        return blocks
+
+    def note_step(self, output: SchedulerOutput) -> None:
+        step = self.scheduler.current_step
+        for new in output.scheduled_new_reqs:
+            if (member := self.requests.get(new.req_id)) and member.admitted_at is None:
+                member.admitted_at = step
+                member.num_cached_tokens = new.num_computed_tokens
+        decoded = len(output.num_scheduled_tokens) * (1 + self.scheduler.num_spec_tokens)
+        self.backlog.note_step(
+            step,
+            waiting=bool(self.scheduler.waiting),
+            refused=self._refused_at == step,
+            num_prefill_tokens=max(output.total_num_scheduled_tokens - decoded, 0),
+        )
 
     def victims(self, scheduled: dict[str, int]) -> list[Request]:
-        """Those that must begin to evict now, so that nobody waits for blocks or is preempted."""
+        """Return those that must begin to evict now, so that nobody idles or is preempted."""
         scheduler = self.scheduler
+        forecast = self.forecast
         if scheduler.current_step < self._next_forecast or not scheduler.running:
             return []
-        refused, self._refused = self._refused, False
-        if not refused and self._roomy():
+        stalled = self.backlog.lacks_blocks and scheduler.current_step - self._refused_at < PERIOD
+        if not stalled and forecast.is_roomy():
             return []
         self._next_forecast = scheduler.current_step + PERIOD
-        gains = {r: gain for r in scheduler.running if (gain := self._gain(r)) > 0}
+        gains = {r: gain for r in scheduler.running if (gain := forecast.gain(r)) > 0}
         if not gains:
             return []
-        growth = sum(map(self._growth, scheduler.running))
-        short = growth - self._free() - self._held_back()
-        if refused:  # also for blocks of another cache group, which are not counted here
-            short = max(short + self._queued(sum(gains.values()) - short), growth >= 0)
-        chosen = []
-        for request in sorted(gains, key=lambda r: (not self.plan_for(r).looks, -gains[r])):
-            name = request.request_id
-            if short > 0 and name in scheduled and self._claim(request):
-                chosen.append(request)
-                short -= gains[request]
+        growth = sum(map(forecast.growth, scheduler.running))
+        short = growth - forecast.free() - forecast.held_back()
+        chosen: list[Request] = []
+        preemptible = 0
+        least_important_first = sorted(scheduler.running, key=self._priority, reverse=True)
+        for priority, group in itertools.groupby(least_important_first, self._priority):
+            peers = list(group)
+            candidates = [request for request in peers if request in gains]
+            needs = self._needs(priority, sum(gains.values()) - short) if stalled else []
+            for request in sorted(candidates, key=lambda r: self._reluctance(r, gains[r])):
+                # An established request's prompt is given up only to move the queue at all.
+                queued = sum(needs[:1] if self._is_established(request) else needs)
+                lacking = short + queued if needs else short - preemptible
+                # Another cache group, which is not counted here, may be the one that is short.
+                lacking = max(lacking, bool(needs) and growth >= 0 and not chosen)
+                if lacking > 0 and request.request_id in scheduled and self._claim(request):
+                    chosen.append(request)
+                    short -= gains.pop(request)
+            if any(request in gains for request in candidates):
+                break  # nobody is cut while a less important request could be
+            preemptible += sum(forecast.held(r)[0] for r in peers if r not in chosen)
         return chosen
 
-    def plan_for(self, request: Request) -> Plan:
-        """The dormant request's plan, if it were to begin now."""
-        dormant = self.scheduler.progress[request.request_id]
-        assert isinstance(dormant, Dormant)
-        return dormant.woken(*self._standing(request))
+    def _priority(self, request: Request) -> int:
+        """Return vLLM's priority, in which the lowest number goes first, if vLLM heeds it."""
+        return request.priority if self.scheduler.policy == SchedulingPolicy.PRIORITY else 0
+
+    def _needs(self, priority: int, enough: int) -> list[int]:
+        """Return the blocks for each waiting request of this priority or better, up to `enough`."""
+        needs: list[int] = []
+        for request, num_blocks in self.forecast.waiting():
+            if self._priority(request) > priority:
+                break
+            needs.append(num_blocks)
+            enough -= num_blocks
+            if enough <= 0:
+                break
+        return needs
+
+    def _reluctance(self, request: Request, gain: int) -> tuple[bool, float]:
+        """Rank a candidate: those that free most, and then established ones from the youngest."""
+        established = self._is_established(request)
+        return established, -request.arrival_time if established else -gain
+
+    def _is_established(self, request: Request) -> bool:
+        """Say whether a cut would cost the prompt of a request that ran before any queue formed.
+
+        It may be the first turn of a dialogue, and it did not bring the pressure about.
+        """
+        member = self.requests[request.request_id]
+        since = self.backlog.since
+        ran_before = since is None or (member.admitted_at or 0) < since
+        return ran_before and not member.plan.answer_only
+
+    def _will_return(self, request: Request) -> bool:
+        """Say whether a cut would drop cached blocks that this request's next turn would hit."""
+        member = self.requests[request.request_id]
+        shared = self.forecast.held(request)[1] * self.forecast.manager.block_size
+        own_hit = member.num_cached_tokens - max(shared, member.plan.protection.prefix)
+        return own_hit >= RETURNING_SHARE * request.num_prompt_tokens
 
     def _claim(self, request: Request) -> bool:
-        """Nobody is cut who would then have to wait for a ring."""
-        return self.scheduler.rings.claim(request.request_id, self.plan_for(request))
+        """Spare a request that will return, or that would then have to wait for a ring."""
+        if self._will_return(request):
+            return False
+        return self.scheduler.rings.claim(request.request_id, self.forecast.plan_for(request))
 
-    def _standing(self, request: Request) -> tuple[int, int, bool, int]:
-        has_ring = request.request_id in self.scheduler.rings.loans
-        drafts = self.scheduler.progress[request.request_id].drafts
-        unsure = drafts and drafts + self._depth  # a fence stands that far before its stop
-        return request.num_computed_tokens - drafts, request.num_tokens, has_ring, unsure
-
-    def _blocks(self, entries: int) -> int:
-        return cdiv(entries, self.manager.block_size)
-
-    def _free(self) -> int:
-        return self.manager.block_pool.get_num_free_blocks() // len(self.scheduler.managers)
-
-    def _held_back(self) -> int:
-        holds = self.scheduler.offloading.holds if self.scheduler.offloading else ()
-        return sum(len(hold.blocks) for hold in holds) // len(self.scheduler.managers)
-
-    def _roomy(self, more_tokens: int = 0) -> bool:
-        """A quick test that errs towards false."""
-        unread = sum(self._blocks(r.num_tokens) for r in self.scheduler._inflight_prefills)
-        growth = (len(self.scheduler.running) + 1) * (self._blocks(self.horizon) + 1)
-        return self._free() > unread + growth + self._blocks(more_tokens)
-
-    def _reach(self, request: Request) -> int:
-        return max(request.num_computed_tokens, request.num_tokens) + self.horizon
-
-    def _most(self, request: Request) -> int:
-        return request.num_prompt_tokens + request.max_tokens - 1
-
-    def _ends_first(self, request: Request) -> bool:
-        """Before a cut that was decided now could fall."""
-        return self._most(request) <= self._reach(request) - self._margin
-
-    def _held(self, request: Request) -> tuple[int, int]:
-        """Its blocks, and how many of the first of them others share."""
-        blocks = self.manager.req_to_blocks.get(request.request_id, ())
-        return len(blocks), bisect.bisect(blocks, False, key=lambda block: block.ref_cnt < 2)
-
-    def _once_cut(self, plan: Plan, shared: int) -> int:
-        """An evicting request's own blocks. Only a protected prefix stays shared."""
-        still_shared = min(shared, plan.protection.prefix // self.manager.block_size)
-        return self._blocks(plan.capacity + plan.interval) - still_shared
-
-    def _gain(self, request: Request) -> int:
-        """What a dormant request would hold less at the horizon, if it began now."""
-        dormant, reach = self.scheduler.progress.get(request.request_id), self._reach(request)
-        if not isinstance(dormant, Dormant) or self._ends_first(request):
-            return 0
-        reach = min(reach, dormant.most)
-        if dormant.earliest_cut(*self._standing(request)) > reach:
-            return 0
-        shared = self._held(request)[1]
-        return self._blocks(reach) - shared - self._once_cut(dormant.plan, shared)
-
-    def _growth(self, request: Request) -> int:
-        """What a running request will hold more at the horizon."""
-        progress, reach = self.scheduler.progress.get(request.request_id), self._reach(request)
-        held, shared = self._held(request)
-        if self._ends_first(request):
-            return shared - held
-        reach = min(reach, self._most(request))
-        if progress and progress.plan.first_late_cut <= reach:
-            return self._once_cut(progress.plan, shared) - (held - shared)
-        return self._blocks(progress.plan.kept(reach) if progress else reach) - held
-
-    def _peak(self, request: Request) -> int:
-        """The most entries that it holds up to the horizon, if it is cut as soon as that pays."""
-        reach = min(self._reach(request), self._most(request))
-        if (progress := self.scheduler.progress.get(request.request_id)) is None:
-            return reach
-        plan = progress.plan
-        if isinstance(progress, Dormant) and self._gain(request) > 0:
-            return progress.earliest_cut(*self._standing(request))
-        if progress.last_cut >= plan.prompt_tokens:
-            return min(plan.capacity + plan.interval, reach - progress.evicted)
-        return plan.peak(reach)
+    def _read_in_chunks_if_asked(self, request: Request) -> None:
+        """Let a refused request evict as it reads its prompt, if its plan allows that."""
+        scheduler = self.scheduler
+        dormant = scheduler.progress.get(request.request_id)
+        if not isinstance(dormant, Dormant) or not dormant.asked.whole or request.num_preemptions:
+            return
+        less_important = (
+            r for r in scheduler.running if self._priority(r) > self._priority(request)
+        )
+        if self.backlog.lacks_blocks and not any(self.forecast.gain(r) > 0 for r in less_important):
+            scheduler.follow(request, Progress(dormant.asked, most=dormant.most))
 
     def _all_headroom(self) -> int:
-        """A refusal stands for a few steps, unless blocks come back."""
-        step, free = self.scheduler.current_step, self._free()
+        """Return what running requests need before their cuts. A refusal stands for a few steps."""
+        step = self.scheduler.current_step
+        free = self.forecast.free()
         if step >= self._headroom_until or free > self._free_then:
             self._headroom = sum(map(self._headroom_of, self.scheduler.running))
             self._headroom_until = step + PERIOD
@@ -205,17 +223,5 @@ class Pressure:
     def _headroom_of(self, request: Request) -> int:
         if request.request_id not in self.requests:
             return 0
-        return max(self._blocks(self._peak(request)) - self._held(request)[0], 0)
-
-    def _queued(self, enough: int) -> int:
-        """What the waiting requests that have a seat need, counted no further than `enough`."""
-        scheduler, total = self.scheduler, 0
-        find = scheduler.kv_cache_manager.coordinator.find_longest_cache_hit
-        group = self.manager.kv_cache_group_id
-        seats = range(scheduler.max_num_active_reqs - len(scheduler.running))
-        for _, request in zip(seats, scheduler.waiting, strict=False):
-            hits = find(request.block_hashes, request.num_tokens - 1)[0][group]
-            total += self._blocks(self._peak(request)) - sum(block.ref_cnt > 0 for block in hits)
-            if total >= enough:
-                break
-        return total
+        peak = self.forecast.peak(request, may_cut=not self._will_return(request))
+        return max(peak - self.forecast.held(request)[0], 0)

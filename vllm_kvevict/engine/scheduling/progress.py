@@ -5,6 +5,9 @@ from dataclasses import dataclass, field, replace
 from vllm_kvevict.planning.timetable import Plan
 from vllm_kvevict.planning.values import MAX_TOKENS
 
+MAX_RESERVED = 64
+"""The most tokens of a delay whose blocks are taken ahead of their step."""
+
 
 @dataclass
 class Progress:
@@ -39,13 +42,13 @@ class Progress:
         return self.leg.stop
 
     def reserved(self, num_tokens: int) -> int:
-        """Blocks for a delay are taken with the prompt's last, or newcomers would get them.
+        """Blocks for a delay's start are taken with the prompt's last, or newcomers would get them.
 
         Under pressure they are only kept from newcomers, as those that run may need them first.
         """
         if num_tokens < (prompt := self.plan.prompt_tokens) or self.plan.pressure:
             return num_tokens
-        return max(num_tokens, min(prompt + self.plan.delay, self.most))
+        return max(num_tokens, min(prompt + min(self.plan.delay, MAX_RESERVED), self.most))
 
     @property
     def borrows(self) -> bool:
@@ -66,38 +69,54 @@ class Progress:
 class Dormant(Progress):
     """A request that keeps its full cache until there is pressure. Its plan's cuts never come.
 
-    Around its prompt's end it borrows a ring, if one is spare, as the question's queries are the
-    ones that matter. A policy that carries scores keeps them there, unread, for a later look.
+    Around its prompt's end it borrows a ring, if one is spare, and records the question's queries.
+    A policy that needs the question keeps them there, unread, for a later look. Without that
+    record the request is never cut.
     """
 
     asked: Plan = field(kw_only=True)
     """As the front end planned it."""
+    may_outgrow: bool = field(kw_only=True)
+    """Whether it could get too long for the pool or the ceiling. It then waits for that ring."""
     looked: bool = False
 
     @classmethod
-    def of(cls, asked: Plan, most: int) -> "Dormant":
-        never = replace(asked.whole or asked, delay=MAX_TOKENS, looks=False)
-        return cls(never, most=most, asked=asked)
+    def of(cls, asked: Plan, most: int, may_outgrow: bool) -> "Dormant":
+        never = replace(asked.whole or asked, delay=MAX_TOKENS)
+        return cls(never, most=most, asked=asked, may_outgrow=may_outgrow)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.base = base = self.asked.whole or self.asked
-        self.will_look = base.carries and base.looks
+        self.will_look = base.needs_question
+        num_queries = max(base.num_queries, self.will_look)
         first = min(base.first_late_cut, base.best_view if self.will_look else MAX_TOKENS)
-        last = base.best_view if self.will_look else base.prompt_tokens + base.num_queries
-        listens = base.num_queries and base.history_from is None and first <= last
-        self.listens = range(first - base.num_queries, last) if listens else range(0)
+        last = base.best_view if self.will_look else base.prompt_tokens + num_queries
+        listens = num_queries and base.history_from is None and first <= last
+        self.listens = range(first - num_queries, last) if listens else range(0)
         """The positions whose queries are recorded."""
 
     @property
+    def _must_record(self) -> bool:
+        return self.may_outgrow and self.will_look and not self.looked
+
+    @property
     def borrows(self) -> bool:
-        return self.plan.history_from is not None
+        return self._must_record or self.plan.history_from is not None
+
+    def needs_ring(self, end: int) -> bool:
+        return (self._must_record and end > self.listens.start) or super().needs_ring(end)
+
+    def missed_question(self, computed: int, has_ring: bool) -> bool:
+        """Whether its policy needs the question's queries, and they have passed unrecorded."""
+        recorded = has_ring or self.looked
+        return self.will_look and not recorded and computed > self.listens.start
 
     def stop(self, start: int) -> int:
         return self.listens.stop if start < self.listens.stop else self.leg.stop
 
     def afresh(self) -> "Dormant":
-        return Dormant.of(self.asked, self.most)
+        return Dormant.of(self.asked, self.most, self.may_outgrow)
 
     def earliest_cut(self, computed: int, known: int, has_ring: bool, unsure: int = 0) -> int:
         """Once a window is recorded, and too late to change any of the `known` tokens.
@@ -110,6 +129,5 @@ class Dormant(Progress):
 
     def woken(self, computed: int, known: int, has_ring: bool, unsure: int = 0) -> Plan:
         base, cut = self.base, self.earliest_cut(computed, known, has_ring, unsure)
-        heard = has_ring or self.looked or computed <= self.listens.start
         delay = base.delay if cut == base.first_late_cut else cut - base.prompt_tokens
-        return replace(base, delay=delay, looks=base.looks and heard)
+        return replace(base, delay=delay)

@@ -66,7 +66,8 @@ class Lender:
 
     def lend_spare(self, request_id: str) -> None:
         """To a request that will not wait for it, if nobody else needs it."""
-        if self._free and self._unclaimed >= WHOLE and not self.closed:
+        spare = self._free and self._unclaimed >= WHOLE and not self.closed
+        if spare and request_id not in self.claims:
             self.claims[request_id] = WHOLE
             self._unclaimed -= WHOLE
             self.loans[request_id] = self._free.pop()

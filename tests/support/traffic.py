@@ -1,0 +1,182 @@
+"""vLLM's real scheduler, with or without the plugin, stepped at a GPU's sizes. No model runs."""
+
+import collections
+import heapq
+import itertools
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from unittest import mock
+
+import torch
+from vllm import EngineArgs, SamplingParams
+from vllm.utils.hashing import sha256
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+
+from vllm_kvevict.engine import config as settings
+from vllm_kvevict.engine.messages import attach_plan, step_of
+from vllm_kvevict.engine.scheduling.manager import EvictingManager
+from vllm_kvevict.planning.planner import Prompt, plan_request
+from vllm_kvevict.planning.settings import read_request
+
+POOL, BLOCK, MAX_MODEL_LEN, EOS = 400_000, 64, 131_072, 1
+_unused_ids = itertools.count(10)
+
+
+def text(num_tokens):
+    """Tokens that no other text shares."""
+    return [next(_unused_ids)] * num_tokens
+
+
+@dataclass(eq=False)
+class Job:
+    """A request with no `max_tokens`, whose answer ends after `output` tokens."""
+
+    prompt: list
+    output: int
+    arrival: int = 0
+    """In steps. A follow-up's counts from the end of the turn before."""
+    fields: dict = field(default_factory=dict)
+    priority: int = 0
+    system: int = 0
+    """The length of its system prompt."""
+    follow_up: Callable = lambda job: None
+    word: int = field(default_factory=lambda: next(_unused_ids))
+    sampled: int = 0
+    cut_at: int | None = None
+    """The step of its first cut."""
+
+
+def burst(count, prompt, output, gap=0, start=0, **options):
+    """One-off requests, whose lengths lie within half of those given."""
+    lengths = random.Random(f"{count} {prompt} {start}")
+
+    def about(mean):
+        return lengths.randint(mean // 2, mean * 3 // 2)
+
+    arrivals = (start + i * gap for i in range(count))
+    return [Job(text(about(prompt)), about(output), at, **options) for at in arrivals]
+
+
+def agents(count, turns, context, output, seed=0):
+    """Dialogues on one system prompt. Each turn sends the last one's prompt and answer again."""
+    system = text(2000)
+
+    def turn(history, left, lengths):
+        def follow_up(job):
+            answer = [job.word] * (job.output - 1)
+            return turn(history + answer + text(lengths.randint(250, 750)), left - 1, lengths)
+
+        job = Job(history, lengths.randint(output // 2, output * 3 // 2), system=len(system))
+        if left > 1:
+            job.follow_up = follow_up
+        return job
+
+    users = [random.Random(f"{seed} {user}") for user in range(count)]
+    return [turn(system + text(u.randint(context // 2, context * 3 // 2)), turns, u) for u in users]
+
+
+class Server:
+    """`kvevict=None` is stock vLLM."""
+
+    def __init__(self, model, kvevict, pool=POOL, **options):
+        init_none_hash(sha256)
+        self.config = config = EngineArgs(
+            model,
+            hf_overrides={"max_position_embeddings": MAX_MODEL_LEN},
+            block_size=BLOCK,
+            max_num_seqs=1024,
+            max_num_batched_tokens=8192,
+            additional_config={} if kvevict is None else {"kvevict": kvevict},
+            **options,
+        ).create_engine_config()
+        manager = FullAttentionManager if kvevict is None else EvictingManager
+        spec = AttentionSpec(block_size=BLOCK, num_kv_heads=8, head_size=128, dtype=torch.bfloat16)
+        group = KVCacheGroup.from_layers({"layer": manager.layer_config(spec)})
+        config.cache_config.num_gpu_blocks = num_blocks = pool // BLOCK + 1
+        config.cache_config.effective_attention_block_size = BLOCK
+        cache = KVCacheConfig(num_blocks, [], [group])
+        with mock.patch.object(settings, "on_cpu", lambda: False):
+            self.settings = None if kvevict is None else settings.server_settings(config)
+            make = config.scheduler_config.get_scheduler_cls()
+            self.scheduler = make(config, cache, StructuredOutputManager(config), BLOCK)
+        self.jobs = []
+        self.steps = self.prefill = self.preemptions = 0
+
+    @property
+    def cut(self):
+        return [job for job in self.jobs if job.cut_at is not None]
+
+    def job(self, request_id):
+        return self.jobs[int(request_id)]
+
+    def _submit(self, job):
+        params = SamplingParams(max_tokens=MAX_MODEL_LEN - len(job.prompt), stop_token_ids=[EOS])
+        if self.settings:
+            prompt = Prompt(
+                len(job.prompt),
+                params.max_tokens,
+                open_ended=True,
+                locate=lambda asked: [(0, job.system)] if asked.protect_roles else [],
+            )
+            limits = settings.limits(self.config, self.settings)
+            plan = plan_request(read_request(job.fields), self.settings, limits, prompt)
+            attach_plan(params, plan)
+        number = len(self.jobs)
+        self.jobs.append(job)
+        request = Request(
+            str(number),
+            list(job.prompt),
+            params,
+            None,
+            arrival_time=number,
+            priority=job.priority,
+            block_hasher=get_request_block_hasher(BLOCK, sha256),
+        )
+        self.scheduler.add_request(request)
+
+    def _execute(self, output):
+        self.steps += 1
+        self.preemptions += len(output.preempted_req_ids)
+        for task in step_of(output).tasks:
+            if task.cut and self.job(task.request_id).cut_at is None:
+                self.job(task.request_id).cut_at = self.steps
+        sampled = []
+        for request_id, count in output.num_scheduled_tokens.items():
+            self.prefill += count if count > 1 else 0
+            job = self.job(request_id)
+            if self.scheduler.requests[request_id].is_prefill_chunk:
+                sampled.append([])
+                continue
+            job.sampled += 1
+            sampled.append([job.word if job.sampled < job.output else EOS])
+        request_ids = list(output.num_scheduled_tokens)
+        return ModelRunnerOutput(req_ids=request_ids, sampled_token_ids=sampled)
+
+    def run(self, jobs, watch=lambda server, output: None):
+        """Serve the jobs and their follow-ups. `watch` sees each step as it is scheduled."""
+        scheduler, order = self.scheduler, itertools.count()
+        arrivals = sorted((job.arrival, next(order), job) for job in jobs)
+        in_flight = collections.deque()
+        while arrivals or scheduler.has_unfinished_requests():
+            assert self.steps < 100_000, "the scheduler has stalled"
+            while arrivals and arrivals[0][0] <= self.steps:
+                self._submit(heapq.heappop(arrivals)[-1])
+            output = scheduler.schedule()
+            watch(self, output)
+            in_flight.append((output, self._execute(output)))
+            if len(in_flight) < self.config.max_concurrent_batches:
+                continue
+            for client in scheduler.update_from_output(*in_flight.popleft()).values():
+                ended = [self.job(each.request_id) for each in client.outputs if each.finished]
+                for turn in filter(None, (job.follow_up(job) for job in ended)):
+                    heapq.heappush(arrivals, (self.steps + turn.arrival, next(order), turn))
+        while in_flight:
+            scheduler.update_from_output(*in_flight.popleft())
+        assert scheduler.kv_cache_manager.usage == 0
+        return self
