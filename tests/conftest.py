@@ -60,7 +60,7 @@ def client(tiny, tmp_path_factory):
     (presets := tmp_path_factory.mktemp("presets") / "p.toml").write_text("[tight]\ncapacity = 96")
     flags = ["--api-key", processes.KEY, "--kv-protect", "12.5%", "--max-model-len", "4096"]
     flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--enable-scale-out"]
-    flags += ["--kv-presets", str(presets)]
+    flags += ["--kv-presets", str(presets), "--enable-prompt-token-ids"]
     env = os.environ | {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     env["VLLM_ENABLE_RESPONSES_API_STORE"] = "1"
     with processes.server(tiny(), *flags, env=env) as client:

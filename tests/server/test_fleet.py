@@ -10,7 +10,7 @@ from tests.support.models import tokens
 from tests.support.processes import metric
 
 CHAT = "/v1/chat/completions"
-AUTO = {"X-KV-Preset": "auto"}
+AUTO, LOSSY = {"X-KV-Preset": "auto"}, {"X-KV-Preset": "lossy"}
 
 
 def adjusted(client, reason):
@@ -27,7 +27,7 @@ def test_a_preset_by_field_then_header_then_model_name(client, route):
     assert preset(AUTO) == preset(model="tiny:auto") == "auto"
     for body in ({"model": "tiny:loose"}, {"kv_preset": "loose"}):
         response = post(client, route, **body)
-        assert response.status_code == 400 and "Known: auto, tight" in response.text
+        assert response.status_code == 400 and "Known: exact, auto, lossy, tight" in response.text
     assert post(client, route, model="other:tight").status_code == 404
 
 
@@ -70,16 +70,16 @@ def chat(seed):
     return body | {"messages": messages, "max_tokens": 2, "n": choose.choice([1, 1, 2])}
 
 
-def test_auto_serves_every_chat_that_the_full_cache_serves(client):
+def test_lossy_serves_every_chat_that_the_full_cache_serves(client):
     def statuses(seed):
-        if (response := client.post(CHAT, json=chat(seed), headers=AUTO)).is_success:
+        if (response := client.post(CHAT, json=chat(seed), headers=LOSSY)).is_success:
             return 200, 200
         return response.status_code, client.post(CHAT, json=chat(seed)).status_code
 
     raised = adjusted(client, "raised")
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(statuses, range(200)))
-    assert [seed for seed, (auto, full) in enumerate(found) if auto != full] == []
+    assert [seed for seed, (lossy, full) in enumerate(found) if lossy != full] == []
     assert found.count((200, 200)) > 150 and adjusted(client, "raised") - raised > 50
 
 
@@ -96,7 +96,7 @@ def test_twelve_chats_on_one_system_prompt_are_never_preempted(client, own):
         question = "".join(random.Random(seed).choices("0123456789", k=own))
         messages = [{"role": "system", "content": "7" * 630}, {"role": "user", "content": question}]
         body = {"messages": messages, "max_tokens": 60, "ignore_eos": True}
-        return client.post(CHAT, json=body, headers=AUTO).json()["kv_eviction"]
+        return client.post(CHAT, json=body, headers=LOSSY).json()["kv_eviction"]
 
     names = ("vllm:num_preemptions_total", "kvevict_pressure_cuts_total")
     before = [metric(client, name) for name in names]
@@ -108,10 +108,42 @@ def test_twelve_chats_on_one_system_prompt_are_never_preempted(client, own):
 
 def test_each_choice_has_its_replay_and_only_one_can_be_explained(client):
     prompts = [tokens(20), tokens(2500)]
-    block = post(client, fields={"kv_preset": "auto"}, prompt=prompts).json()["kv_eviction"]
+    block = post(client, fields={"kv_preset": "lossy"}, prompt=prompts).json()["kv_eviction"]
     assert [each and each["kv_when"] for each in block["replay"]] == [None, "always"]
     fields = {"kv_capacity": 64, "kv_explain": True}
     for more in ({"n": 2, "temperature": 1}, {"prompt": prompts}):
         assert "one prompt and one choice" in post(client, fields=fields, **more).text
-    last = chunks(post(client, fields=fields, prompt=tokens(200), stream=True))[-1]
+    last = chunks(post(client, fields=fields, prompt=tokens(200), stream=True, kv_delay=0))[-1]
     assert sum(last["kv_eviction"]["kept_share"]) == pytest.approx(64, abs=0.1)
+
+
+def test_a_prompt_that_auto_cannot_hold_gets_a_400_that_names_lossy(client):
+    refused = post(client, model="tiny:auto", prompt=tokens(2500))
+    assert refused.status_code == 400 and "lossy" in refused.text
+
+
+LONG_SYSTEM = [{"role": "system", "content": "7" * 600}, {"role": "user", "content": "1" * 400}]
+RULED = {"messages": LONG_SYSTEM, "max_tokens": 20, "ignore_eos": True, "kv_when": "always"}
+
+
+@pytest.mark.parametrize("fields", [{}, {"kv_protect_roles": "system"}], ids=["default", "named"])
+def test_a_chat_is_protected_alike_however_it_reaches_the_engine(client, fields):
+    body = RULED | fields | {"model": "tiny:lossy"}
+    direct = client.post(CHAT, json=body).json()["kv_eviction"]
+    assert direct["protected_tokens"] > 600 and direct["evicted_tokens"] > 200
+    rendered = client.post(f"{CHAT}/render", json=body).json()
+    assert client.post("/inference/v1/generate", json=rendered).json()["kv_eviction"] == direct
+    reused = {"kv_transfer_params": {"prompt_token_ids": rendered["token_ids"]}}
+    assert client.post(CHAT, json=body | reused).json()["kv_eviction"] == direct
+
+
+def test_tokens_whose_roles_are_unknown_lose_nothing_by_default(client):
+    sampling = {"max_tokens": 20, "ignore_eos": True}
+    body = {"token_ids": tokens(600), "sampling_params": sampling, "kv_when": "always"}
+    before = adjusted(client, "roles")
+    answer = client.post("/inference/v1/generate", json=body, headers=LOSSY)
+    assert answer.is_success and "kv_eviction" not in answer.json()
+    assert adjusted(client, "roles") == before + 1
+    sampling["extra_args"] = {"kvevict_roles": {"roles": ["system"], "sure": [[-1, 2]]}}
+    refused = client.post("/inference/v1/generate", json=body, headers=LOSSY)
+    assert refused.status_code == 400 and "kvevict_roles" in refused.text

@@ -56,3 +56,20 @@ TEMPLATES = {
         _TOOL_TURN,
     ),
 }
+
+RULES = "You are Skipper. Pier 3 closes at dusk."
+_OWN_TURN = _turn(RULES, "system")
+_BRACKETED = "{% for m in messages %}[INST]{{ m.content }}[/INST]{% endfor %}"
+WITH_OWN_RULES = {
+    "in a turn": _chat(_turn(CONTENT), _OWN_TURN),
+    "with no end-of-turn token, as Devstral": f"[SYSTEM_PROMPT]{RULES}[/SYSTEM_PROMPT]{_BRACKETED}",
+    "after the tools, as Kimi K2": _chat(_turn(CONTENT), _TOOL_TURN + _OWN_TURN),
+    "in the first user turn": _chat(_turn("{% if loop.first %}" + RULES + "{% endif %}" + CONTENT)),
+    "before the last question": _chat(
+        "{% if loop.last %}" + _OWN_TURN + "{% endif %}" + _turn(CONTENT)
+    ),
+    "after the last question": _chat(
+        _turn(CONTENT) + "{% if loop.last %}" + _OWN_TURN + "{% endif %}"
+    ),
+}
+"""Each adds a system prompt that no message holds."""

@@ -13,7 +13,7 @@ Render = Callable[[list[Message], list[Message]], bytes]
 TOOLS = -1
 TEXT_KEYS = ("reasoning", "reasoning_content", "content")
 PART_KEYS = ("text", "refusal", "thinking")
-WORDS, LAST_WORDS, LAST_CALL = range(3)
+FIRST_WORDS, WORDS, LAST_WORDS, LAST_CALL = range(4)
 """What a mark stands beside. The last two end the part of a message that must be protected."""
 
 
@@ -44,7 +44,7 @@ class _Marker:
         if not isinstance(text, str) or not (words := text.strip()):
             return text
         start = len(text) - len(text.lstrip())
-        marked = self._mark(owner, WORDS) + words + self._mark(owner, kind)
+        marked = self._mark(owner, FIRST_WORDS) + words + self._mark(owner, kind)
         return text[:start] + marked + text[start + len(words) :]
 
     def _named(self, holder: Message, owner: int, kind: int) -> Message:

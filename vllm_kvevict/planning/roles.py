@@ -6,6 +6,7 @@ what a template writes, and so can the clock. Wherever that leaves a doubt, more
 
 import bisect
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +15,10 @@ import numpy as np
 
 from vllm_kvevict.planning.alignment import align
 from vllm_kvevict.planning.marks import (
+    FIRST_WORDS,
     LAST_CALL,
+    LAST_WORDS,
     TOOLS,
-    WORDS,
     Message,
     Render,
     marked_rendering,
@@ -24,6 +26,9 @@ from vllm_kvevict.planning.marks import (
 )
 from vllm_kvevict.planning.protection import Found, Span, merge
 from vllm_kvevict.planning.spelling import Spelt, vocabulary
+
+PROSE = re.compile(r"[^\W\d_]{2}[,.:]? [^\W\d_]|[^\W\d_a-zA-Z]{4}")
+"""Two words in a row, or four letters of another script. A turn's header has neither."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,19 @@ class _Turns:
         """The same, or else after any special token, or else `start`."""
         return self.stop(start, limit) or self._after(self.special, start, limit) or start
 
+    def last_stop(self, limit: int) -> int:
+        """Just after the last whole turn before `limit`, or 0. A first token ends no turn."""
+        count = bisect.bisect_left(self.stops, limit)
+        return (self.stop(max(self.stops[count - 1], 1), limit) if count else None) or 0
+
+    def has_prose(self, start: int, limit: int) -> bool:
+        """Say whether these tokens hold more than the markup between turns."""
+        tokens = self.spelt[start:limit]
+        first, last = (bisect.bisect_left(self.special, at) for at in (start, limit))
+        for position in self.special[first:last]:
+            tokens[position - start] = b"\n"
+        return bool(PROSE.search(b"".join(tokens).decode(errors="ignore")))
+
 
 def _messages(
     runs: list[list[_Place]], turns: _Turns, length: int
@@ -71,7 +89,7 @@ def _messages(
         end = turns.end(last.latest, limit)
         if last.kind == LAST_CALL and not turns.stop(last.latest, limit):
             end = max(end, limit)  # its arguments follow, and nothing says how far
-        closing = [place for place in run if place.kind != WORDS]
+        closing = [place for place in run if place.kind in (LAST_WORDS, LAST_CALL)]
         sure = turns.end(closing[-1].latest, limit) if closing else start
         yield last.owner, (start, sure), (start, end)
         start = turns.end(last.reached, following[0].earliest if following else length)
@@ -90,6 +108,32 @@ def _tools(places: list[_Place], turns: _Turns, length: int) -> Iterator[Span]:
         if after is None or after.owner != TOOLS:
             limit = turns.stop(place.latest, limit) or limit
         yield min(start, place.earliest), limit
+
+
+def _before(place: _Place) -> int:
+    """Return where the text before a mark ends, without a token that the mark lies within."""
+    return max(place.earliest, place.latest - 1)
+
+
+def _preamble(places: list[_Place], first: _Place, turns: _Turns) -> Span:
+    """Return the template's own system prompt: what precedes the `first` message's header."""
+    whole_turns = turns.last_stop(first.earliest)
+    following = next(place for place in places if place.latest >= whole_turns)
+    has_more = turns.has_prose(whole_turns, _before(following))
+    return 0, following.latest if has_more else whole_turns
+
+
+def _asides(runs: list[list[_Place]], turns: _Turns, length: int) -> Iterator[Span]:
+    """Yield the instructions that a template puts between messages, or after the last."""
+    for run, following in itertools.zip_longest(runs, runs[1:]):
+        if following and following[0].kind != FIRST_WORDS:
+            continue  # the template cut the message's start, so its own words precede the mark
+        start = run[-1].latest
+        limit = following[0].latest if following else length
+        if run[-1].kind == LAST_CALL:  # its arguments follow
+            start = turns.stop(start, limit) or limit
+        if turns.has_prose(start, _before(following[0]) if following else length):
+            yield start, limit
 
 
 def _unmarked(missing: Iterable[int], runs: list[list[_Place]], length: int) -> Iterator[Span]:
@@ -116,7 +160,10 @@ def find_roles(
     chosen = {i for i, message in enumerate(messages) if message["role"] in wanted}
     length, words = len(ids), vocabulary(tokenizer)
     if (rendering := marked_rendering(messages, tools, render)) is None:
-        return Found(((0, length),) if chosen or (tools and "tools" in wanted) else ())
+        everything = ((0, length),)
+        if chosen or (tools and "tools" in wanted):
+            return Found(everything)
+        return Found(more=everything if "system" in wanted else ())
     (text, marks), spelt = rendering, words.spell(ids)
     prompt = Spelt.of([token.replace(b" ", b"") for token in spelt])
     low, high = align(text, prompt.text, [mark.offset for mark in marks])
@@ -129,9 +176,11 @@ def find_roles(
     runs = [list(run) for _, run in itertools.groupby(said, key=lambda place: place.owner)]
 
     sure, more = list[Span](), list[Span]()
-    # A whole turn before the first message is the template's own system prompt.
-    if runs and "system" in wanted and (preamble := turns.stop(1, runs[0][0].earliest)):
-        sure.append((0, preamble))
+    if "system" in wanted and runs:
+        sure.append(_preamble(places, runs[0][0], turns))
+        more += _asides(runs, turns, length)
+    elif "system" in wanted:  # nothing shows where the template's own text ends
+        more.append((0, length))
     for owner, core, whole in _messages(runs, turns, length):
         if owner in chosen:
             sure.append(core)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from vllm import EngineArgs
 from vllm.renderers import ChatParams, renderer_from_config
 
-from tests.support.templates import TEMPLATES
+from tests.support.templates import RULES, TEMPLATES, WITH_OWN_RULES
 from vllm_kvevict.engine.frontend import exchange, prompts
 from vllm_kvevict.planning.locate import Budget
 from vllm_kvevict.planning.settings import Settings
@@ -47,7 +47,7 @@ def renderers(tiny, tmp_path_factory):
 
 def params(kind, tools):
     options = {"tools": tools, "add_generation_prompt": True, "tokenize": kind in MISTRAL}
-    return ChatParams(TEMPLATES.get(kind), chat_template_kwargs=options)
+    return ChatParams((TEMPLATES | WITH_OWN_RULES).get(kind), chat_template_kwargs=options)
 
 
 def protect(renderer, kind, messages, tools=TOOLS, **fields):
@@ -125,6 +125,15 @@ def test_text_is_found_however_the_template_writes_it(renderers, kind, messages,
     text = content[content.index(f"B{name}") : content.index(f"E{name}") + len(name) + 1]
     _, kept, found = protect(renderers(kind), kind, messages, protect_text=(text,))
     assert len(found.sure) == 1 and f"B{name}" in kept[:30] and f"E{name}" in kept[-30:]
+
+
+@pytest.mark.parametrize("kind", WITH_OWN_RULES)
+@pytest.mark.parametrize("tools", [None, TOOLS], ids=["alone", "tools"])
+def test_a_templates_own_system_prompt_stays_wherever_it_stands(renderers, kind, tools):
+    roles = ("user", "assistant", "user")
+    messages = [{"role": role, "content": "The river runs past the mill."} for role in roles]
+    _, kept, _ = protect(renderers(kind), kind, messages, tools, protect_roles=("system",))
+    assert RULES in kept and "river" not in kept
 
 
 def test_what_a_role_did_not_always_cover_is_kept_only_as_far_as_there_is_room(renderers):

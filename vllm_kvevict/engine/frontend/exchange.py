@@ -8,6 +8,7 @@ from typing import Any
 
 from vllm.exceptions import VLLMValidationError
 
+from vllm_kvevict.engine.frontend.forwarding import LocatedRoles
 from vllm_kvevict.errors import SettingError, bad_value
 from vllm_kvevict.planning.locate import Budget
 from vllm_kvevict.planning.protection import Found
@@ -53,6 +54,9 @@ class Exchange:
     budget: Budget = field(default_factory=Budget)
     found: list[Found] = field(default_factory=list)
     """What was located in each prompt."""
+    may_be_chat: bool = False
+    """Whether a prompt that comes without its messages could still have roles."""
+    forwarded: LocatedRoles | None = None
     header_preset: str | None = None
     adjusted: set[str] = field(default_factory=set)
     """Why a default was raised or set aside: any of `ADJUSTMENTS`."""

@@ -7,24 +7,24 @@ from typing import TYPE_CHECKING, Any, cast
 from pydantic import BaseModel
 from starlette.requests import Request
 from vllm.config import VllmConfig
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.exceptions import VLLMValidationError
 
 from vllm_kvevict.engine.config import is_on, server_settings
-from vllm_kvevict.engine.frontend import exchange
+from vllm_kvevict.engine.frontend import exchange, forwarding
 from vllm_kvevict.engine.frontend.admission import refuse_beam_search, refuse_if_off
 from vllm_kvevict.engine.frontend.exchange import Exchange
 from vllm_kvevict.engine.frontend.models import split
 from vllm_kvevict.engine.frontend.outputs import BLOCK
 from vllm_kvevict.planning.planner import evicts
-from vllm_kvevict.planning.protection import merge
-from vllm_kvevict.planning.settings import REQUEST_FIELDS, Settings, read_request
+from vllm_kvevict.planning.settings import REQUEST_FIELDS, ServerSettings, Settings, read_request
 
 if TYPE_CHECKING:
-    from vllm.entrypoints.generate.base.serving import GenerateBaseServing
     from vllm.entrypoints.scale_out.render.serving import ServingRender
     from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
+    from vllm.entrypoints.serve.engine.serving import BaseServing
 
 Handler = Callable[..., Awaitable[object]]
 PRESET_HEADER = "X-KV-Preset"
@@ -47,6 +47,9 @@ async def _read_fields(http: Exchange, request: BaseModel, *others: object) -> N
     http.read(await raw.json() if raw else parsed)
     if params := getattr(request, "sampling_params", None):
         http.read({"vllm_xargs": params.extra_args})
+        with http.refusing():
+            http.forwarded = forwarding.read(params.extra_args)
+    http.may_be_chat = not isinstance(request, CompletionRequest)
     http.beam_search = bool(getattr(request, "use_beam_search", False))
     if raw and (preset := raw.headers.get(PRESET_HEADER)):
         http.header_preset = preset
@@ -71,7 +74,7 @@ def _validate(http: Exchange, config: VllmConfig) -> None:
     if evicts(http.asked, server):
         if http.asked.named or server.max_capacity:
             refuse_beam_search(http)
-        http.settings = http.asked.over(server.defaults_for(http.asked.preset))
+        http.settings = server.resolve(http.asked)
 
 
 def _as_response(http: Exchange, error: VLLMValidationError) -> ErrorResponse:
@@ -82,7 +85,7 @@ def _as_response(http: Exchange, error: VLLMValidationError) -> ErrorResponse:
 
 
 async def generate(
-    handle: Handler, self: "GenerateBaseServing", request: BaseModel, *args: object, **kw: object
+    handle: Handler, self: "BaseServing", request: BaseModel, *args: object, **kw: object
 ) -> object:
     over_http = exchange.current.get() is not None
     with _exchange() as http:
@@ -90,7 +93,7 @@ async def generate(
             await _read_fields(http, request, *args, *kw.values())
             _read_preset(http, self.models, request)
             with http.refusing():
-                _validate(http, self.engine_client.vllm_config)
+                _validate(http, cast(Any, self.models).engine_client.vllm_config)
             response = await handle(self, request, *args, **kw)
         except VLLMValidationError as error:
             return _as_response(http, error)
@@ -114,10 +117,24 @@ def _add_block(http: Exchange, response: object) -> None:
         http.tally.in_response = True
 
 
+def _read_for_render(http: Exchange, config: VllmConfig) -> dict[str, object]:
+    """Return the fields to pass on, and say which roles to locate if the request may evict."""
+    if http.error:
+        raise http.error
+    ours = {k: v for k, v in http.fields.items() if is_on(config) or k in REQUEST_FIELDS}
+    http.asked = read_request(ours)
+    server = server_settings(config) if is_on(config) else ServerSettings()
+    if ours or evicts(Settings(), server):
+        preset = http.asked.preset if http.asked.preset in server.preset_names else None
+        roles = http.asked.protect_roles or server.defaults_for(preset).protect_roles
+        http.settings = Settings(protect_roles=roles or ("system",))
+    return ours
+
+
 async def render(
     handle: Handler, self: "ServingRender", request: BaseModel, *args: object, **kw: object
 ) -> object:
-    """Pass the fields on for `/inference/v1/generate`. It sees no messages, so roles become spans.
+    """Pass the fields on for `/inference/v1/generate`, with the tokens of the protected roles.
 
     That may be another server, so this one need not have eviction on.
     """
@@ -126,22 +143,16 @@ async def render(
             await _read_fields(http, request, *args, *kw.values())
             _read_preset(http, self.models, request)
             with http.refusing():
-                if http.error:
-                    raise http.error
-                strict = is_on(self.online_renderer.renderer.config)
-                ours = {k: v for k, v in http.fields.items() if strict or k in REQUEST_FIELDS}
-                http.asked = read_request(ours)
-                http.settings = Settings(protect_roles=http.asked.protect_roles)
+                ours = _read_for_render(http, self.online_renderer.renderer.config)
             response = await handle(self, request, *args, **kw)
         except VLLMValidationError as error:
             return _as_response(http, error)
-    if ours and not isinstance(response, ErrorResponse):
-        for each in cast(
-            "list[GenerateRequest]", response if isinstance(response, list) else [response]
-        ):
-            extra = (each.sampling_params.extra_args or {}) | ours
-            if http.found and extra.pop("kv_protect_roles", None):
-                spans = merge([*(http.asked.protect_spans or ()), *http.found[0].all])
-                extra["kv_protect_spans"] = [bound for span in spans for bound in span]
-            each.sampling_params.extra_args = extra
+    if http.settings is None or isinstance(response, ErrorResponse):
+        return response
+    rendered = cast("list[GenerateRequest]", response if isinstance(response, list) else [response])
+    for index, each in enumerate(rendered):
+        extra_args = (each.sampling_params.extra_args or {}) | ours
+        if http.found:
+            extra_args |= forwarding.write(http.settings.protect_roles or (), http.found[index])
+        each.sampling_params.extra_args = extra_args
     return response

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import Tensor
 from vllm.inputs import EngineInput, split_enc_dec_input
@@ -13,6 +13,7 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm_kvevict.engine.config import is_on
 from vllm_kvevict.engine.frontend import exchange
 from vllm_kvevict.errors import SettingError, bad_value
+from vllm_kvevict.planning import harmony
 from vllm_kvevict.planning.locate import Budget, find_lines, find_texts
 from vllm_kvevict.planning.marks import PART_KEYS
 from vllm_kvevict.planning.protection import Found, Span
@@ -20,7 +21,11 @@ from vllm_kvevict.planning.roles import find_roles
 from vllm_kvevict.planning.settings import Settings
 from vllm_kvevict.planning.spelling import to_bytes, vocabulary
 
+if TYPE_CHECKING:
+    from vllm.renderers.online_renderer import OnlineRenderer
+
 CHAT, FOUND = "kvevict_chat", "kvevict_found"
+NEEDS_TOKENS = "needs a tokenizer and a prompt of tokens. Use kv_protect_spans"
 ONE_ONLY = "works for one prompt and one choice only"
 
 Json = dict[str, Any]
@@ -92,6 +97,40 @@ async def locate_in_chats(
     return rendered
 
 
+async def locate_in_reused_tokens(
+    preprocess: Callable[..., Awaitable[tuple[object, list[Json]]]],
+    self: "OnlineRenderer",
+    request: Any,
+    messages: list[Json],
+    tool_dicts: list[Json] | None = None,
+    *args: object,
+    **kwargs: object,
+) -> tuple[object, list[Json]]:
+    """vLLM renders nothing for a chat that brings `kv_transfer_params.prompt_token_ids`."""
+    conversation, prompts = await preprocess(self, request, messages, tool_dicts, *args, **kwargs)
+    http = exchange.current.get()
+    if http and http.settings and CHAT not in prompts[0]:
+        options = {"tools": tool_dicts, "tokenize": self.renderer.is_mistral_tokenizer}
+        params = self.renderer.resolve_chat_params(
+            request.build_chat_params(), template_kwargs=options
+        )
+        _remember([messages], params, prompts)
+        await _locate_off_loop(self.renderer, prompts)
+    return conversation, prompts
+
+
+async def locate_in_harmony(
+    render: Callable[..., Awaitable[Any]], self: "OnlineRenderer", *args: object, **kwargs: object
+) -> object:
+    """vLLM writes gpt-oss's chats and responses itself, and not through the renderer."""
+    rendered = await render(self, *args, **kwargs)
+    if self.use_harmony and isinstance(rendered, tuple):
+        await _locate_off_loop(self.renderer, rendered[1])
+    elif self.use_harmony and hasattr(rendered, "engine_input"):
+        await _locate_off_loop(self.renderer, [rendered.engine_input])
+    return rendered
+
+
 async def locate_in_completions(
     render: Callable[..., Awaitable[list[Json]]], self: BaseRenderer, *args: object, **kw: object
 ) -> list[Json]:
@@ -134,25 +173,44 @@ def find(
 ) -> Found:
     """The tokens that `settings` protects by text or role. `asked` is the request's own part."""
     texts, roles, markers = settings.protect_text, settings.protect_roles, settings.protect_after
-    if roles and source.chat is None:
-        if asked.protect_roles:
-            raise bad_value("kv_protect_roles", list(roles), "works only on chat-style routes")
-        roles = None  # a server's default does not apply to plain completions
-    if (tokenizer := renderer.tokenizer) is None or source.embeds is not None:
-        for name, value in (("text", texts), ("roles", roles), ("after", asked.protect_after)):
-            if value:
-                problem = "needs a tokenizer and a prompt of tokens. Use kv_protect_spans"
-                raise bad_value(f"kv_protect_{name}", list(value), problem)
-        return Found()
     ids = source.token_ids or []
-    if (key := (texts, roles, markers, len(ids))) not in source.found:
-        found = find_texts(tokenizer, ids, texts, budget) if texts else Found()
-        if roles and source.chat:
-            found += _find_roles(renderer, source.chat, ids, roles)
-        if markers:
-            found += Found(lines=find_lines(tokenizer, ids, markers))
-        source.found[key] = found
-    return source.found[key]
+    if (key := (texts, roles, markers, len(ids))) in source.found:
+        return source.found[key]
+    found = _find_roles(renderer, source, roles, asked) if roles else Found()
+    if (tokenizer := renderer.tokenizer) is None or source.embeds is not None:
+        for name, value in (("text", texts), ("after", asked.protect_after)):
+            if value:
+                raise bad_value(f"kv_protect_{name}", list(value), NEEDS_TOKENS)
+        return found
+    if texts:
+        found += find_texts(tokenizer, ids, texts, budget)
+    if markers:
+        found += Found(lines=find_lines(tokenizer, ids, markers))
+    source.found[key] = found
+    return found
+
+
+def _find_roles(
+    renderer: BaseRenderer, source: Source, roles: Sequence[str], asked: Settings
+) -> Found:
+    """Locate roles by Harmony's tokens, by the chat's messages, or as `/render` found them."""
+    http = exchange.current.get() or exchange.Exchange()
+    ids, tokenizer = source.token_ids or [], renderer.tokenizer
+    speaks_harmony = (
+        tokenizer is not None and renderer.model_config.hf_config.model_type == "gpt_oss"
+    )
+    if speaks_harmony and (starts := harmony.message_starts(tokenizer, ids)):
+        return harmony.find_roles(tokenizer, ids, starts, roles)
+    if source.chat:
+        if tokenizer is None or source.embeds is not None:
+            raise bad_value("kv_protect_roles", list(roles), NEEDS_TOKENS)
+        return _find_in_chat(renderer, source.chat, ids, roles)
+    if http.forwarded and http.forwarded.roles.issuperset(roles):
+        return http.forwarded.within(len(ids))
+    if asked.protect_roles or (http.may_be_chat and not asked.named):
+        problem = "works only on chat-style routes, and on what their /render routes return"
+        raise bad_value("kv_protect_roles", list(roles), problem)
+    return Found()  # a server's default does not apply to plain completions
 
 
 def locate(
@@ -170,7 +228,9 @@ def _without_media(message: Json) -> Json:
     return message | {"content": words or "media"}
 
 
-def _find_roles(renderer: BaseRenderer, chat: Chat, ids: list[int], roles: Sequence[str]) -> Found:
+def _find_in_chat(
+    renderer: BaseRenderer, chat: Chat, ids: list[int], roles: Sequence[str]
+) -> Found:
     options = chat.params.chat_template_kwargs
 
     def render(messages: list[Json], tools: list[Json]) -> bytes:

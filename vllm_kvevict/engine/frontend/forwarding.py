@@ -1,0 +1,43 @@
+"""Carries roles from a `/render` route to `/inference/v1/generate`, which sees only tokens."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+
+from vllm_kvevict.errors import SettingError
+from vllm_kvevict.planning.locate import MAX_OCCURRENCES
+from vllm_kvevict.planning.protection import Found, merge
+
+KEY = "kvevict_roles"
+"""In the `extra_args` of a rendered request."""
+
+Position = Annotated[int, msgspec.Meta(ge=0)]
+Spans = Annotated[tuple[tuple[Position, Position], ...], msgspec.Meta(max_length=MAX_OCCURRENCES)]
+
+
+class LocatedRoles(msgspec.Struct, frozen=True):
+    """Where some roles' tokens are, as in `Found`."""
+
+    roles: frozenset[str]
+    sure: Spans
+    more: Spans
+
+    def within(self, num_tokens: int) -> Found:
+        """Return the spans, cut off at the prompt's end."""
+        sure = merge((start, min(end, num_tokens)) for start, end in self.sure)
+        more = merge((start, min(end, num_tokens)) for start, end in self.more)
+        return Found(sure, more)
+
+
+def write(roles: tuple[str, ...], found: Found) -> dict[str, Any]:
+    """Return the entry for `extra_args`."""
+    return {KEY: {"roles": roles, "sure": found.sure, "more": found.more}}
+
+
+def read(extra_args: Mapping[str, Any] | None) -> LocatedRoles | None:
+    """Return what `write` added. Raises `SettingError`, as it has been through a client."""
+    try:
+        return msgspec.convert((extra_args or {}).get(KEY), LocatedRoles | None)
+    except msgspec.ValidationError as error:
+        raise SettingError(KEY, f"{KEY} is not as a /render route wrote it: {error}") from None
