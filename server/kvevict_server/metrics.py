@@ -1,25 +1,42 @@
 """The plugin's Prometheus metrics, in the registry that vLLM serves on `/metrics`."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client.registry import Collector
 
 from vllm_kvevict import policies
 from vllm_kvevict.engine.frontend.exchange import ADJUSTMENTS
 from vllm_kvevict.engine.frontend.outputs import Generation
 from vllm_kvevict.engine.messages import Snapshot
-from vllm_kvevict.planning.settings import REQUEST_FIELDS
+from vllm_kvevict.planning.planner import default_policy
+from vllm_kvevict.planning.settings import REQUEST_FIELDS, ServerSettings
 
 SMALLEST_BUCKET, LARGEST_BUCKET = 16, 2**17
 ARM = ("policy", "capacity")
+
+_OURS = CollectorRegistry()
+
+
+class _WithoutCreated(Collector):
+    """Leaves out our `_created` series. The library's own switch would remove vLLM's too."""
+
+    def collect(self) -> Iterator[Metric]:
+        for family in _OURS.collect():
+            family.samples = [each for each in family.samples if not each.name.endswith("_created")]
+            yield family
+
+
+REGISTRY.register(_WithoutCreated())
 
 
 def _metric(kind: Any, name: str, about: str, *labels: str, **options: Any) -> Any:
     if kind is Gauge:  # of several API servers, the one that asked the engine last is right
         options["multiprocess_mode"] = "mostrecent"
-    return kind(f"kvevict_{name}", about, ("model_name", "engine", *labels), **options)
+    labels = ("model_name", "engine", *labels)
+    return kind(f"kvevict_{name}", about, labels, registry=_OURS, **options)
 
 
 REQUESTS = _metric(Counter, "requests", "Finished sequences that had a capacity.", "policy")
@@ -68,28 +85,40 @@ def capacity_label(capacity: int | None) -> str:
     return str(bucket) if bucket <= LARGEST_BUCKET else "+Inf"
 
 
-def arms() -> list[tuple[str, ...]]:
-    """Every policy with every label of a capacity."""
-    sizes = (2**power for power in range(LARGEST_BUCKET.bit_length() + 1))
-    return list(itertools.product(policies.registry(), dict.fromkeys(map(capacity_label, sizes))))
+CAPACITY_LABELS = list(
+    dict.fromkeys(capacity_label(2**power) for power in range(LARGEST_BUCKET.bit_length() + 1))
+)
 
 
 class Metrics:
-    """Fills in the labels that name one front end's model and engines."""
+    """Fills in the labels that name one front end's model and engines.
 
-    def __init__(self, model_name: str, ranks: list[int]) -> None:
+    Counters start at zero, so that Prometheus sees their first increase: for the server's own
+    policies at start-up, and for any other when a request first names it.
+    """
+
+    def __init__(self, model_name: str, ranks: list[int], server: ServerSettings) -> None:
         self.model_name, self.first_rank = model_name, ranks[0]
         self.ranks, self.published = ranks, set[tuple[str, ...]]()
-        # At zero from the start, so that Prometheus sees the first increase.
+        self._policies: set[str] = set()
+        self._by_arm = [GENERATED]
+        if server.shadow_rate:
+            self._by_arm += [SHADOW_TOKENS, SHADOW_AGREED, SHADOW_GAP]
         self.start_at_zero([FREED, SECONDS, PRESSURE], [()])
-        self.start_at_zero(
-            [REQUESTS, EVICTED, RETENTION], [(name,) for name in policies.registry()]
-        )
-        self.start_at_zero([GENERATED], arms())
+        for preset in (None, *server.preset_names):
+            policy = server.defaults_for(preset).policy
+            self._add_policy(policy or default_policy(bool(server.uneven)))
         for reason in (*REQUEST_FIELDS, "other"):
             self.of(REJECTED, None, reason)
         for reason in ADJUSTMENTS:
             self.of(ADJUSTED, None, reason)
+
+    def _add_policy(self, name: str) -> None:
+        if name in self._policies or name == policies.NONE:
+            return
+        self._policies.add(name)
+        self.start_at_zero([REQUESTS, EVICTED, RETENTION], [(name,)])
+        self.start_at_zero(self._by_arm, [(name, label) for label in CAPACITY_LABELS])
 
     def start_at_zero(self, metrics: list[Any], labels: Sequence[tuple[str, ...]]) -> None:
         for metric, rank, each in itertools.product(metrics, self.ranks, labels):
@@ -103,7 +132,7 @@ class Metrics:
         return self.of(metric, generation.rank, plan.policy, capacity_label(plan.capacity))
 
     def started(self, generation: Generation) -> None:
-        pass
+        self._add_policy(generation.plan.policy)
 
     def advanced(self, generation: Generation, num_new_tokens: int) -> None:
         self.of_arm(GENERATED, generation).inc(num_new_tokens)

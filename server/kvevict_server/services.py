@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from fastapi import FastAPI
 
-from kvevict_server import routes
+from kvevict_server import openapi, routes
 from kvevict_server.metrics import Metrics
 from kvevict_server.monitor import Monitor
 from kvevict_server.shadow import Shadow
@@ -17,15 +17,16 @@ from vllm_kvevict.engine.frontend import outputs
 @contextlib.contextmanager
 def running(app: FastAPI) -> Iterator[Monitor]:
     engine = app.state.engine_client
-    metrics = Metrics(
-        engine.model_config.served_model_name, engine.engine_core.engine_ranks_managed
-    )
+    server = server_settings(engine.vllm_config)
+    ranks = engine.engine_core.engine_ranks_managed
+    metrics = Metrics(engine.model_config.served_model_name, ranks, server)
     monitor, loops = Monitor(engine, metrics), []
     app.include_router(routes.router(monitor))
+    openapi.describe_fields(app)
     outputs.listeners.append(metrics)
     if app.state.log_stats and engine.engine_core.client_index == 0:
         loops.append(monitor.log_forever())
-    if rate := server_settings(engine.vllm_config).shadow_rate:
+    if rate := server.shadow_rate:
         outputs.listeners.append(shadow := Shadow(engine, metrics, rate))
         loops.append(shadow.score_forever())
     tasks = list(map(asyncio.create_task, loops))

@@ -54,8 +54,6 @@ class Shadow:
         self.queue = asyncio.Queue[Answer](QUEUE_SIZE)
         self.random = random.Random()
         counters.start_at_zero([metrics.SHADOW_SKIPPED], [(reason,) for reason in SKIPS])
-        scored = [metrics.SHADOW_TOKENS, metrics.SHADOW_AGREED, metrics.SHADOW_GAP]
-        counters.start_at_zero(scored, metrics.arms())
 
     def started(self, generation: Generation) -> None:
         if self.random.random() < self.rate:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 
 import openai
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from kvevict_loadtest.names import PUBLISHED
 from tests.support import processes
 from tests.support.models import tokens
+from vllm_kvevict.planning.settings import REQUEST_FIELDS
 
 TEXT = "My order number is A-1042. " + "Some filler. " * 20
 MESSAGES = [{"role": "user", "content": TEXT}]
@@ -48,7 +50,7 @@ def test_the_log_says_once_that_it_runs_on_the_cpu(client):
 def test_the_last_chunk_and_no_other_has_the_block(client, route, stream):
     *earlier, last = chunks(post(client, route, {"kv_capacity": 64}, stream=stream))
     block = last["kv_eviction"]
-    assert (block["policy"], block["capacity"], block["protected_tokens"]) == ("snapkv", 64, 16)
+    assert (block["policy"], block["capacity"], block["protected_tokens"]) == ("readahead", 64, 16)
     assert 64 <= block["kept_tokens"] < 80 < block["evicted_tokens"]
     assert not any("kv_eviction" in chunk for chunk in earlier)
     assert not any("kv_eviction" in chunk for chunk in chunks(post(client, route, stream=stream)))
@@ -91,7 +93,7 @@ def test_counts_are_summed_over_prompts_and_choices(client, stream):
     last = chunks(
         post(
             client,
-            fields={"kv_capacity": 64},
+            fields={"kv_capacity": 64, "kv_policy": "snapkv"},
             prompt=prompts,
             n=2,
             temperature=1,
@@ -120,9 +122,9 @@ def test_the_openai_client_streams_and_calls_tools(client):
     common = {
         "model": "tiny",
         "messages": MESSAGES,
-        "extra_body": {"vllm_xargs": {"kv_capacity": 64}},
+        "extra_body": {"vllm_xargs": {"kv_capacity": 64, "kv_delay": 0}},
     }
-    *_, last = api.chat.completions.create(stream=True, max_tokens=5, **common)
+    *_, last = api.chat.completions.create(stream=True, max_tokens=20, **common)
     assert last.kv_eviction["evicted_tokens"] > 0
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
     function = {"name": "confirm", "parameters": schema | {"additionalProperties": False}}
@@ -198,6 +200,19 @@ def test_fields_are_read_however_the_json_spells_them(client, route):
         )
 
 
+def test_a_route_that_only_scores_refuses_a_bad_field_too(client):
+    body = {"query": "a", "items": ["b"], "label_token_ids": [5, 6]}
+    assert client.post("/generative_scoring", json=body).is_success
+    refused = client.post("/generative_scoring", json=body | {"kv_capacity": -1})
+    assert refused.status_code == 400 and "kv_capacity=-1" in refused.text
+
+
+def test_the_openapi_document_has_every_field(client):
+    schemas = client.get("/openapi.json").json()["components"]["schemas"]
+    for name in ("CompletionRequest", "ChatCompletionRequest", "ResponsesRequest"):
+        assert schemas[name]["properties"].keys() >= REQUEST_FIELDS.keys()
+
+
 def test_limits_are_for_the_whole_request(client):
     for fields in ({"kv_protect_text": "a"}, {"kv_protect_spans": [0, 1] * 1000}):
         refused = post(client, fields=fields | {"kv_capacity": 1900}, prompt=["a " * 500] * 21)
@@ -205,7 +220,7 @@ def test_limits_are_for_the_whole_request(client):
 
 
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
-def test_a_render_route_passes_the_fields_on_and_turns_roles_into_spans(client, route):
+def test_a_render_route_passes_the_fields_on_with_the_roles_tokens(client, route):
     body = {"model": "tiny", "kv_capacity": 400, "kv_protect": 0, "kv_protect_roles": "user"}
     direct = client.post(route, json=ROUTES[route] | body).json()["kv_eviction"]
     rendered = client.post(f"{route}/render", json=ROUTES[route] | body).json()
@@ -230,7 +245,7 @@ def test_a_rendered_completion_keeps_its_fields(client):
 
 def test_the_block_reaches_the_sdks_stream_helpers_and_stored_responses(client):
     api = openai.OpenAI(base_url=f"{client.base_url}/v1", api_key=processes.KEY)
-    common = {"model": "tiny", "extra_body": {"kv_capacity": 64}}
+    common = {"model": "tiny", "extra_body": {"kv_capacity": 64, "kv_delay": 0}}
     usage = {"stream_options": {"include_usage": True}, "max_tokens": 5}
     with api.chat.completions.stream(messages=MESSAGES, **usage, **common) as stream:
         list(stream)
@@ -252,8 +267,8 @@ def test_the_block_reaches_the_sdks_stream_helpers_and_stored_responses(client):
 
 def test_counters_start_at_zero_and_published_series_are_bounded(client):
     text = client.get("/metrics").text
-    assert text.count("\nkvevict_generation_tokens_total{") == 14 * 15
-    assert text.count("\nkvevict_evicted_tokens_total{") == 14
+    assert len(re.findall(r'^kvevict_generation_tokens_total{.*"readahead"', text, re.M)) == 15
+    assert not re.search(r"^kvevict_\w+_created", text, re.M) and "_created{" in text
     arms = itertools.product(PUBLISHED, ["snapkv", "h2o"], [16 << i for i in range(9)], range(11))
     results = [
         {"task": t, "policy": p, "capacity": c, "protection": f / 20, "score": 1}
@@ -268,7 +283,8 @@ def test_counters_start_at_zero_and_published_series_are_bounded(client):
 
 @pytest.mark.engine
 def test_a_batch_file_gets_blocks_and_refusals_line_by_line(tiny, tmp_path):
-    bodies = [{"kv_capacity": 48}, {"vllm_xargs": {"kv_capacity": 64}}, {}, {"kv_capacity": 0}]
+    explained = {"kv_capacity": 64, "kv_explain": True}
+    bodies = [{"kv_capacity": 48}, {"vllm_xargs": explained}, {}, {"kv_capacity": 0}]
     route = "/v1/chat/completions"
     lines = [
         {"custom_id": str(i), "method": "POST", "url": route, "body": ROUTES[route] | body}
