@@ -19,10 +19,10 @@ install: .venv/installed
 	$(INSTALL) --python $(BIN)/python --constraint requirements-lock.txt --editable '.[dev,eval]'
 	touch $@
 
-# ARGS takes any flag of `kvevict serve`.
+# ARGS takes any flag of `kvevict serve`, and may name another preset.
 serve: install
 	VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo \
-		$(BIN)/kvevict serve '$(MODEL)' --host 127.0.0.1 --port $(PORT) $(ARGS)
+		$(BIN)/kvevict serve '$(MODEL)' --host 127.0.0.1 --port $(PORT) --kv-preset auto $(ARGS)
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)

@@ -6,8 +6,10 @@ services:
       context: ..
     command: >-
       ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
-      --kv-policy ${KV_POLICY:-snapkv}
-      --kv-capacity ${KV_CAPACITY:-1024}
+      --kv-preset ${KV_PRESET:-auto}
+      ${KV_POLICY:+--kv-policy ${KV_POLICY}}
+      ${KV_CAPACITY:+--kv-capacity ${KV_CAPACITY}}
+      --shutdown-timeout 120
       --kv-shadow-rate ${KV_SHADOW_RATE:-0.05}
       ${SERVE_ARGS:-}
     environment:
@@ -16,12 +18,14 @@ services:
       VLLM_NO_USAGE_STATS: "1"
     volumes: ["models:/root/.cache"]
     shm_size: 8gb
+    stop_grace_period: 150s  # more than --shutdown-timeout
     restart: unless-stopped
 
   proxy:
     image: caddy:2.11.2
     ports: ["127.0.0.1:${SERVER_PORT:-8000}:8000"]
     volumes: ["./caddy:/etc/caddy:ro"]
+    stop_grace_period: 150s  # Caddy also waits for its streams
     restart: unless-stopped
 
   prometheus:

@@ -69,5 +69,19 @@ def test_the_server_accepts_its_arguments_and_presets(objects, tmp_path):
     args = parse("serve", [word.replace(folder, str(tmp_path)) for word in server["args"]])
     assert proxy["env"][0]["value"] == f"{args.host}:{args.port}"
     settings = read_server(args.additional_config["kvevict"])
-    assert settings.preset_names == ["auto", "exact", "economy"]
-    assert settings.defaults_for().when == "pressure"
+    assert settings.preset_names == ["exact", "auto", "lossy", "economy"]
+    assert settings.defaults.preset == "auto"
+    pod = one(objects, "Deployment")["spec"]["template"]["spec"]
+    assert 0 < args.shutdown_timeout < pod["terminationGracePeriodSeconds"]
+
+
+def test_an_update_needs_no_spare_gpu_and_the_pod_meets_the_restricted_level(objects):
+    spec = one(objects, "Deployment")["spec"]
+    assert spec["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+    pod = spec["template"]["spec"]
+    assert pod["securityContext"]["runAsNonRoot"] and pod["securityContext"]["runAsUser"]
+    assert pod["securityContext"]["seccompProfile"] == {"type": "RuntimeDefault"}
+    for context in (container["securityContext"] for container in pod["containers"]):
+        assert context["allowPrivilegeEscalation"] is False
+        assert context["capabilities"]["drop"] == ["ALL"]
+        assert set(context["capabilities"].get("add", ())) <= {"NET_BIND_SERVICE"}

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -42,6 +43,11 @@ def test_compose_accepts_each_variant_but_not_without_secrets(file):
     assert ("deploy" in services["server"]) == ("cpu" not in file)
     images = [service["image"] for name, service in services.items() if name != "server"]
     assert all(re.search(r":v?\d+\.\d+\.\d+$", image) for image in images)
+    command = " ".join(services["server"]["command"])
+    assert "--kv-preset auto --shutdown-timeout 120" in command
+    assert {services[name]["stop_grace_period"] for name in ("server", "proxy")} == {"2m30s"}
+    sized = compose(file, SECRETS | {"KV_POLICY": "lru", "KV_CAPACITY": "64"})["server"]
+    assert "--kv-policy lru --kv-capacity 64" in " ".join(sized["command"])
     assert "set it in deploy/.env" in compose(file, {}, check=False).stderr
 
 
@@ -80,6 +86,13 @@ def test_counters_equal_the_sums_of_the_responses_blocks(server):
     assert metric(server, "kvevict_retention_ratio_count", policy="tova") == 5
 
 
+def test_with_two_policies_used_it_adds_fewer_series_than_vllm_has(server):
+    for policy in ("tova", "readahead"):
+        ask(server, 100, {"kv_policy": policy, "kv_capacity": 64}, max_tokens=1)
+    lines = [line for line in server.get("/metrics").text.splitlines() if line[0] != "#"]
+    assert 0 < sum(line.startswith("kvevict_") for line in lines) < len(lines) / 2
+
+
 def test_the_memory_beside_the_cache_is_logged_and_exported(server):
     query = 3 * 4 * 16 * 4  # layers, heads, head size, bytes
     assert metric(server, "kvevict_query_bytes") == (32 * 64 + 512 + 1) * query
@@ -88,8 +101,9 @@ def test_the_memory_beside_the_cache_is_logged_and_exported(server):
 
 
 def test_gauges_follow_a_request_and_return_to_zero_after_an_abort(server):
+    fields = {"kv_capacity": 100, "kv_delay": 0}
     body = {"prompt": tokens(500), "max_tokens": 3500, "ignore_eos": True, "stream": True}
-    with server.stream("POST", "/v1/completions", json=body | {"kv_capacity": 100}) as response:
+    with server.stream("POST", "/v1/completions", json=body | fields) as response:
         lines = response.iter_lines()
         next(lines)
         resident, logical, protected = (metric(server, name) for name in GAUGES)
@@ -112,7 +126,8 @@ def test_no_client_can_invent_a_label(server):
 
 def test_the_status_route_is_guarded_and_documented(server):
     status = server.get("/v1/kvevict").json()
-    assert (status["defaults"]["kv_capacity"], status["limits"]["pool_tokens"]) == (1024, 2048)
+    assert (status["defaults"]["kv_preset"], status["limits"]["pool_tokens"]) == ("auto", 2048)
+    assert (status["defaults"]["kv_capacity"], status["defaults"]["kv_when"]) == (None, "pressure")
     assert status["policies"][0]["name"] == "snapkv" and status["occupancy"][0]["engine"] == 0
     assert server.get("/v1/kvevict", headers={"Authorization": ""}).status_code == 401
     assert (
@@ -206,3 +221,15 @@ def test_every_query_of_every_panel_returns_data(server, tmp_path):
             return not queries
 
         wait_for(all_have_data, 60)
+
+
+def test_sigterm_lets_a_stream_finish(server):
+    """It ends the module's server, so it stands last."""
+    body = {"prompt": tokens(200), "max_tokens": 1500, "ignore_eos": True, "stream": True}
+    with server.stream("POST", "/v1/completions", json=body | {"kv_capacity": 64}) as response:
+        lines = filter(None, response.iter_lines())
+        next(lines)
+        assert metric(server, "vllm:num_requests_running") or metric(server, GAUGES[0])
+        os.kill(server.pid, signal.SIGTERM)
+        *_, last, done = lines
+    assert done == "data: [DONE]" and '"finish_reason":"length"' in last and "kv_eviction" in last

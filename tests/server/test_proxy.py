@@ -13,7 +13,7 @@ from tests.support.deployment import DEPLOY, SECRETS, compose, program
 from tests.support.models import tokens
 from tests.support.processes import metric, wait_for
 
-OPEN = {"/tokenize", "/detokenize", "/health", "/metrics"}
+OPEN = {"/health", "/metrics"}
 REFUSAL = "This route is not published"
 KEY = {"Authorization": f"Bearer {processes.KEY}"}
 NO_KEY = {"Authorization": ""}
@@ -60,7 +60,8 @@ def test_each_route_of_the_server_needs_the_key_or_is_refused_or_is_meant_to_be_
     reached, refused = set(), set()
     for path in {*client.get("/openapi.json").json()["paths"], "/metrics", "/docs"}:
         # No route takes this method, so one that slips through does nothing to the server.
-        if client.request("PATCH", path, headers=NO_KEY).status_code == 401:
+        guarded = client.request("PATCH", path, headers=NO_KEY).status_code == 401
+        if guarded or path in ("/tokenize", "/detokenize"):
             assert proxy.request("PATCH", path).status_code == 401, path
         else:
             (refused if REFUSAL in proxy.request("PATCH", path).text else reached).add(path)
@@ -81,8 +82,9 @@ def test_a_stream_arrives_as_it_is_made_and_a_disconnect_ends_it(client, proxy):
 
 
 def test_clients_work_through_the_proxy(client, proxy, tmp_path):
-    ids = proxy.post("/tokenize", json={"prompt": "Some words."}).json()["tokens"]
-    assert "words" in proxy.post("/detokenize", json={"tokens": ids}).json()["prompt"]
+    ids = proxy.post("/tokenize", json={"prompt": "Some words."}, headers=KEY).json()["tokens"]
+    assert "words" in proxy.post("/detokenize", json={"tokens": ids}, headers=KEY).json()["prompt"]
+    assert proxy.post("/tokenize", json={"prompt": "a"}).status_code == 401
     (tmp_path / "data.json").write_text(json.dumps(["Some words. " * 30]))
     before = metric(client, "vllm:request_success_total")
     options = ["--url", str(proxy.base_url), "--api-key", processes.KEY]
