@@ -16,15 +16,17 @@ WORKLOADS = {
 
 
 @functools.cache  # an engine that is collected takes the process group of the others with it
-def engine(pool: int, plugin: bool = True, model: str = MODEL, **options: Any) -> Any:
+def engine(
+    pool: int, plugin: bool = True, model: str = MODEL, preset: str | None = None, **options: Any
+) -> Any:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm import LLM
 
-    config = {"additional_config": {"kvevict": {}}} if plugin else {}
+    config = {"additional_config": {"kvevict": {"preset": preset}}} if plugin else {}
     sizes = {"block_size": 16, "num_gpu_blocks_override": pool // 16 + 1, "max_model_len": 4096}
     llm = LLM(model, dtype="float32", **sizes | config | options)
-    for policy in ("snapkv", "adakv") if plugin else (None,):
+    for policy in ("snapkv", "readahead") if plugin else (None,):
         seconds(llm, prompts(2, 80), 20, policy and {"kv_capacity": 48, "kv_policy": policy})
     return llm
 

@@ -74,7 +74,7 @@ def workloads(peers: Sequence[str] = (), only: str | None = None) -> None:
         ours = functools.partial(seconds, llm, batch, load["output"])
         job = load | {"model": MODEL, "prompts": batch, "threads": torch.get_num_threads()}
         times = {"the limit": limit_seconds(load, seconds(roomy(False), batch, 1))}
-        times["ours, snapkv"] = ours({"kv_capacity": load["capacity"]})
+        times["ours, snapkv"] = ours({"kv_policy": "snapkv", "kv_capacity": load["capacity"]})
         for peer in peers:
             times[peer] = ask_peer(peer, "speed", job)["seconds"]
         times["ours, full cache"] = ours(None)
@@ -138,7 +138,7 @@ def answers(peers: Sequence[str] = ()) -> None:
 
 
 def overheads() -> None:
-    fields = {"kv_capacity": CAPACITY}
+    fields = {"kv_policy": "snapkv", "kv_capacity": CAPACITY}
     print("| Measure | Ratio |\n|---|---|")
     print(f"| Decode rate, evicting over plain | {decode_ratio(fields, 192):.3f} |")
     print(f"| Decode rate of plain requests, plugin on over off | {decode_ratio(None, 192):.3f} |")
@@ -149,7 +149,9 @@ def growth() -> None:
     """Output tokens 192 to 320 against 2,432 to 2,560, each beside the same plain requests."""
     pool = roomy(True).llm_engine.engine_core.engine_core.scheduler.kv_cache_manager.block_pool
     marks = []
-    with closing(decode_steps(roomy(True), prompts(4, 64), {"kv_capacity": 128})) as steps:
+    with closing(
+        decode_steps(roomy(True), prompts(4, 64), {"kv_policy": "snapkv", "kv_capacity": 128})
+    ) as steps:
         for skipped in (192, 2432 - 320):
             sum(itertools.islice(steps, skipped))
             window = (step for step in itertools.islice(steps, 128))
