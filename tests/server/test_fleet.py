@@ -147,3 +147,10 @@ def test_tokens_whose_roles_are_unknown_lose_nothing_by_default(client):
     sampling["extra_args"] = {"kvevict_roles": {"roles": ["system"], "sure": [[-1, 2]]}}
     refused = client.post("/inference/v1/generate", json=body, headers=LOSSY)
     assert refused.status_code == 400 and "kvevict_roles" in refused.text
+
+
+def test_a_forwarded_system_prompt_covers_the_tools_role_too(client):
+    rendered = client.post(f"{CHAT}/render", json=RULED | {"model": "tiny:lossy"}).json()
+    body = rendered | {"kv_protect_roles": "system,tools"}
+    block = client.post("/inference/v1/generate", json=body).json()["kv_eviction"]
+    assert block["protected_tokens"] > 600

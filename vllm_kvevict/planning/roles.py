@@ -7,7 +7,7 @@ what a template writes, and so can the clock. Wherever that leaves a doubt, more
 import bisect
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -146,6 +146,11 @@ def _unmarked(missing: Iterable[int], runs: list[list[_Place]], length: int) -> 
         yield lasts[owners[i - 1]] if i else 0, firsts[owners[i]] if i < len(owners) else length
 
 
+def covered_by(roles: Collection[str]) -> set[str]:
+    """Return these roles, with those that `system` stands for too."""
+    return {*roles, "developer", "tools"} if "system" in roles else set(roles)
+
+
 def find_roles(
     tokenizer: Any,
     ids: Sequence[int],
@@ -156,7 +161,7 @@ def find_roles(
     stop_ids: Iterable[int] = (),
 ) -> Found:
     """The tokens of these roles' messages, with the template's text around each."""
-    wanted = {*roles, "developer", "tools"} if "system" in roles else set(roles)
+    wanted = covered_by(roles)
     chosen = {i for i, message in enumerate(messages) if message["role"] in wanted}
     length, words = len(ids), vocabulary(tokenizer)
     if (rendering := marked_rendering(messages, tools, render)) is None:

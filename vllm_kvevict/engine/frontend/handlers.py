@@ -72,7 +72,7 @@ def _validate(http: Exchange, config: VllmConfig) -> None:
         return refuse_if_off(http.fields)
     http.asked, server = read_request(http.fields), server_settings(config)
     if evicts(http.asked, server):
-        if http.asked.named or server.max_capacity:
+        if http.asked.named:
             refuse_beam_search(http)
         http.settings = server.resolve(http.asked)
 

@@ -17,7 +17,7 @@ from vllm_kvevict.planning import harmony
 from vllm_kvevict.planning.locate import Budget, find_lines, find_texts
 from vllm_kvevict.planning.marks import PART_KEYS
 from vllm_kvevict.planning.protection import Found, Span
-from vllm_kvevict.planning.roles import find_roles
+from vllm_kvevict.planning.roles import covered_by, find_roles
 from vllm_kvevict.planning.settings import Settings
 from vllm_kvevict.planning.spelling import to_bytes, vocabulary
 
@@ -205,12 +205,13 @@ def _find_roles(
         if tokenizer is None or source.embeds is not None:
             raise bad_value("kv_protect_roles", list(roles), NEEDS_TOKENS)
         return _find_in_chat(renderer, source.chat, ids, roles)
-    if http.forwarded and http.forwarded.roles.issuperset(roles):
+    if http.forwarded and covered_by(http.forwarded.roles).issuperset(roles):
         return http.forwarded.within(len(ids))
     if asked.protect_roles or (http.may_be_chat and not asked.named):
         problem = "works only on chat-style routes, and on what their /render routes return"
         raise bad_value("kv_protect_roles", list(roles), problem)
-    return Found()  # a server's default does not apply to plain completions
+    # A plain completion has no roles, and a request that asks to evict gets what is known.
+    return http.forwarded.within(len(ids)) if http.forwarded else Found()
 
 
 def locate(

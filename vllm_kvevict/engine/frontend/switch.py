@@ -1,6 +1,7 @@
 """Switches eviction on for engines whose `additional_config` has a `kvevict` entry."""
 
 import argparse
+import copy
 import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -32,6 +33,8 @@ def create_engine_config(
         read_server(self.additional_config["kvevict"])
     config = create(self, *args, **kwargs)
     if wanted:
+        # The settings are parsed once, and a caller may change its dictionary for another engine.
+        config.additional_config = copy.deepcopy(config.additional_config)
         patches.install(Stage.FRONT_END)
         switch_on(config)
     else:
@@ -63,14 +66,19 @@ def add_middleware(
 
 
 def _log_what_auto_does(server: ServerSettings) -> None:
-    auto = server.resolve(Settings(preset=presets.AUTO))
-    if auto.answer_capacity and auto.policy != NONE:
-        logger.info(
-            "The preset auto keeps each prompt whole, as no policy here can evict one without "
-            "losing values, and %d entries of its answer under pressure. The preset lossy evicts "
-            "prompts too.",
-            auto.answer_capacity,
-        )
+    is_default = server.defaults.preset == presets.AUTO  # flags change only the default preset
+    auto = server.resolve(Settings(preset=None if is_default else presets.AUTO))
+    if auto.policy == NONE:
+        return
+    if not auto.answer_capacity:
+        logger.warning("The preset auto was given a capacity here, so it evicts from prompts too.")
+        return
+    logger.info(
+        "The preset auto keeps each prompt whole, as no policy here can evict one without "
+        "losing values, and %d entries of its answer under pressure. The preset lossy evicts "
+        "prompts too.",
+        auto.answer_capacity,
+    )
 
 
 def switch_on(config: "VllmConfig") -> None:
