@@ -6,6 +6,7 @@ from typing import Any
 
 from kvevict_loadtest.arms import Arm
 from kvevict_loadtest.client import Json
+from vllm_kvevict.planning.settings import ServerSettings
 
 PER_PROMPT = ("kv_protect_text", "kv_protect_spans", "kv_transfer_params", "kv_cache_report_mode")
 """Request fields that no server flag sets."""
@@ -36,7 +37,8 @@ def _in_force(about: Json, arm: Arm, extra: Json) -> Json:
     if fields.get("kv_window") and about["limits"]["max_window"]:
         fields["kv_max_window"] = about["limits"]["max_window"]
     for name in ("max_capacity", "min_interval", "min_chunk"):
-        if limit := about["limits"].get(name):
+        limit = about["limits"].get(name)
+        if limit and limit != getattr(ServerSettings(), name):
             fields[f"kv_{name}"] = limit
     return fields
 

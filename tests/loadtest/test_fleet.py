@@ -9,12 +9,14 @@ from kvevict_loadtest import explain, load, scenario, shading
 from tests.loadtest.test_evaluate import HTML, SCENARIO, summary, write
 from tests.support.processes import metric
 
+ARMS = ("none", "preset:auto", "preset:lossy")
 TEXT = f"{HTML} \x1b[31m [bold]订单[/bold] " + "Some words. " * 30
 
 
 def test_explain_shades_the_whole_prompt_and_text_stays_text(connection, tmp_path, capsys):
     data = write(tmp_path / "d.jsonl", [{"q": TEXT, "answer": HTML}, {"q": "Hi"}, {"q": "More"}])
     flags = ["--columns", "question=q", "--limit", "2", "--max-tokens", "20", "--kv-capacity", "64"]
+    flags += ["--kv-delay", "0"]
     with pytest.raises(SystemExit, match="1 of 2 prompts failed"):
         explain.main(["--data", data, *flags, "--kv-protect-text", "订单", *connection])
     page, shown = (tmp_path / "out/explain.html").read_text(), capsys.readouterr().out
@@ -47,22 +49,19 @@ def test_own_prompts_share_a_prefix_and_keep_to_the_concurrency(
     hits = metric(client, "vllm:prefix_cache_hits_total")
     load.main(["--data", write(tmp_path / "d.jsonl", rows), *flags, *connection])
     rows = summary(tmp_path / "out")["rows"]
-    assert [(r["policy"], r["items"]) for r in rows] == [("none", 6), ("preset:auto", 6)]
+    assert [(r["policy"], r["items"]) for r in rows] == [(arm, 6) for arm in ARMS]
     assert all(row["peak_concurrency"] <= 1 and row["score"] is not None for row in rows)
     assert metric(client, "vllm:prefix_cache_hits_total") - hits >= 2 * 5 * 176
 
 
-def test_a_sweep_over_rates_compares_auto_at_each_and_draws_it(connection, tmp_path):
+def test_a_sweep_over_rates_compares_the_presets_at_each_and_draws_it(connection, tmp_path):
     (tmp_path / "mine.toml").write_text(SCENARIO.replace("= 10", "= 3").replace("300", "5"))
     load.main(
         ["--scenario", str(tmp_path / "mine.toml"), "--rate", "2,50", "--publish", *connection]
     )
     rows = summary(tmp_path / "out")["rows"]
-    assert [(r["rate"], r["policy"]) for r in rows[1::2]] == [
-        (2, "preset:auto"),
-        (50, "preset:auto"),
-    ]
-    assert [row["speedup"] for row in rows[::2]] == [1, 1] and rows[0]["seconds"] >= 1
+    assert [(r["rate"], r["policy"]) for r in rows] == [(n, arm) for n in (2, 50) for arm in ARMS]
+    assert [row["speedup"] for row in rows[::3]] == [1, 1] and rows[0]["seconds"] >= 1
     assert "Latency against load" in (tmp_path / "out/report.html").read_text()
 
 
