@@ -1,6 +1,7 @@
 """Finds the attention layers that evict, and their output projections."""
 
 import re
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +10,8 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 
-from vllm_kvevict.engine.config import OTHER_MODEL, refuse
-from vllm_kvevict.engine.worker.kinds import Layer, Shape, kind_of
+from vllm_kvevict.engine.config import OTHER_MODEL, is_on, refuse
+from vllm_kvevict.engine.worker.kinds import Layer, kind_of
 
 logger = init_logger("vllm.kvevict")
 
@@ -56,8 +57,11 @@ def sharing_layers(config: VllmConfig, owners: dict[str, Layer]) -> dict[str, La
     return {name: layer for name, layer in layers if layer.kv_sharing_target_layer_name in owners}
 
 
-def shape_of(layer: Layer) -> Shape:
-    return kind_of(layer).shape
+def keep_every_query(
+    get_kv_reader: Callable[..., Attention | None], config: VllmConfig, *args: object
+) -> Attention | None:
+    """Stop Gemma 4's fast prefill from skipping the queries of the last layer that has a cache."""
+    return None if is_on(config) else get_kv_reader(config, *args)
 
 
 def output_metric(model: nn.Module, layers: dict[str, Layer], device: torch.device) -> Tensor:

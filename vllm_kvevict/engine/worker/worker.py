@@ -42,6 +42,8 @@ class EvictingWorker(WorkerBase):
 
     def load_model(self, *args: bool, **kwargs: bool) -> None:
         patches.check(patches.Stage.WORKER)
+        if self.vllm_config.cache_config.kv_sharing_fast_prefill:
+            patches.install(patches.Stage.FAST_PREFILL)
         super().load_model(*args, **kwargs)
         if layers := evicting_layers(self.vllm_config):
             with self._maybe_get_memory_pool_context(SURVIVES_SLEEP):
