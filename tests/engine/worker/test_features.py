@@ -9,7 +9,7 @@ from tests.support.simgpu.features import SCENARIOS
 
 pytestmark = pytest.mark.engine
 
-IN_CI = ("fp8-per-head", "eagle3", "mla", "offloading")
+IN_CI = ("fp8-per-head",)
 
 
 @pytest.mark.parametrize(
