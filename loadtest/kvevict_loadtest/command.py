@@ -6,7 +6,7 @@ from typing import Any
 
 from kvevict_loadtest.arms import Arm
 from kvevict_loadtest.client import Json
-from vllm_kvevict.planning.settings import ServerSettings
+from vllm_kvevict.planning.values import FLOORS
 
 PER_PROMPT = ("kv_protect_text", "kv_protect_spans", "kv_transfer_params", "kv_cache_report_mode")
 """Request fields that no server flag sets."""
@@ -38,7 +38,7 @@ def _in_force(about: Json, arm: Arm, extra: Json) -> Json:
         fields["kv_max_window"] = about["limits"]["max_window"]
     for name in ("max_capacity", "min_interval", "min_chunk"):
         limit = about["limits"].get(name)
-        if limit and limit != getattr(ServerSettings(), name):
+        if limit and limit != FLOORS.get(name):
             fields[f"kv_{name}"] = limit
     return fields
 

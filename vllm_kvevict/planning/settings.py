@@ -12,8 +12,6 @@ from vllm_kvevict.planning import presets, values
 from vllm_kvevict.planning.protection import Span
 
 DEFAULT_PROTECT = 0.1
-MIN_INTERVAL = 8
-MIN_CHUNK = 128
 SIZES = ("capacity", "retention", "answer_capacity")
 """The settings that say how much stays. One of them replaces all that stand behind it."""
 VLLM_FIELDS = frozenset({"kv_transfer_params", "kv_cache_report_mode"})
@@ -106,10 +104,12 @@ class ServerSettings:
         values.whole(1), "requests that can remember queries at once; by default sized to the pool"
     )
     min_interval: int = _setting(
-        values.whole(1), "a smaller kv_interval is raised to this", default=MIN_INTERVAL
+        values.whole(1),
+        "a smaller kv_interval is raised to this",
+        default=values.FLOORS["min_interval"],
     )
     min_chunk: int = _setting(
-        values.whole(1), "a smaller kv_chunk is raised to this", default=MIN_CHUNK
+        values.whole(1), "a smaller kv_chunk is raised to this", default=values.FLOORS["min_chunk"]
     )
     presets: Mapping[str, Settings] | None = _setting(
         lambda tables: _read_presets(tables), "a TOML file with a table for each preset"

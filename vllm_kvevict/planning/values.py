@@ -7,6 +7,8 @@ from typing import Any
 from vllm_kvevict.planning.protection import Span
 
 MAX_TOKENS = 2**31 - 1
+FLOORS = {"min_interval": 8, "min_chunk": 128}
+"""The server's defaults for these flags."""
 MAX_SPANS = 1024
 MAX_ROLES = 64
 MAX_TEXTS = 256
