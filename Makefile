@@ -50,11 +50,12 @@ VLLM ?= vllm
 NEXT := $(CURDIR)/.venv-next
 DESCRIBE := VLLM_PLUGINS= VLLM_LOGGING_LEVEL=ERROR
 
-next-vllm: install
+next-vllm: install tools
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(NEXT)
 	mkdir $(NEXT)/project
 	git ls-files -z --cached --others --exclude-standard | xargs -0 cp --parents -t $(NEXT)/project
 	sed -i 's/"vllm>=[^"]*"/"vllm"/' $(NEXT)/project/pyproject.toml
+	ln -s $(CURDIR)/.venv-tools $(NEXT)/project/
 	$(BIN)/uv pip install --quiet --python $(NEXT)/bin/python --upgrade-package vllm '$(VLLM)' \
 		--editable '$(NEXT)/project[dev]'
 	$(DESCRIBE) $(BIN)/python -m scripts.describe_vllm > $(NEXT)/supported.txt
