@@ -153,7 +153,8 @@ def _own(args: argparse.Namespace) -> tuple[scenario.Scenario, Suite]:
     if suite.settings["metric"] == custom.AGREEMENT:
         suite.notes[0] = suite.notes[0].replace(f"scored by {custom.AGREEMENT}", "not scored")
     group = scenario.Group(len(suite.items), 0, args.max_tokens)
-    name, arms = args.data.stem, [presets.AUTO, presets.LOSSY]
+    name = args.data.stem
+    arms = [presets.AUTO, presets.LOSSY]
     return scenario.Scenario([group], name, checked=True, presets=arms, chat=chats.pop()), suite
 
 

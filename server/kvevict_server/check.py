@@ -139,7 +139,8 @@ async def _check(engine: Any, console: Console, facts: dict[str, str]) -> bool:
         _generate(engine, n, prompt(PROMPT), n, extra_args=f, **options) for n, f in cases.items()
     ]
     results = dict(zip(cases, await asyncio.gather(*runs), strict=True))
-    again, fields = results[REPEATED].prompt_token_ids, cases[REPEATED]
+    again = results[REPEATED].prompt_token_ids
+    fields = cases[REPEATED]
     hit = await _generate(engine, HIT, again, REPEATED, extra_args=fields, **options)
     if hit.num_cached_tokens:
         results[HIT] = hit

@@ -195,7 +195,8 @@ def _find_roles(
 ) -> Found:
     """Locate roles by Harmony's tokens, by the chat's messages, or as `/render` found them."""
     http = exchange.current.get() or exchange.Exchange()
-    ids, tokenizer = source.token_ids or [], renderer.tokenizer
+    ids = source.token_ids or []
+    tokenizer = renderer.tokenizer
     speaks_harmony = (
         tokenizer is not None and renderer.model_config.hf_config.model_type == "gpt_oss"
     )
