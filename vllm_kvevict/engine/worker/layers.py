@@ -43,6 +43,7 @@ class EvictingLayers:
         no_metric = functools.partial(OutputMetric, None, device)
         self.drafter = LayerGroup(drafter, device, no_metric) if drafter else None
         self.groups = [*self.targets, self.drafter] if self.drafter else self.targets
+        self._has_stages = config.parallel_config.pipeline_parallel_size > 1
         self.sharing = [
             layer
             for layer in _attention_layers(config).values()
@@ -57,9 +58,13 @@ class EvictingLayers:
                 raise refuse(f"recall {where}", "Set --kv-host-memory 0")
 
     def manager_config(self, name: str) -> ManagerConfig:
-        """Return a layer's config. A drafter's is the target's if it can be, to share its group."""
+        """Return a layer's config. Only layers with equal ones can share a KV cache group.
+
+        So it covers the drafter too, but for a pipeline's target: its other stages see no drafter.
+        """
         is_drafter = self.drafter and name in self.drafter.layers
-        layouts = [group.query_layout for group in (self.groups if is_drafter else self.targets)]
+        covered = self.targets if self._has_stages and not is_drafter else self.groups
+        layouts = [group.query_layout for group in covered]
         return EvictingManager.config(
             slot_bytes=min(layout.slot_bytes for layout in layouts),
             slots_per_query=max(layout.slots_per_query for layout in layouts),
