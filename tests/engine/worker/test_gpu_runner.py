@@ -49,9 +49,9 @@ def test_a_server_whose_extensible_pool_is_short_reads_a_longer_prompt(tiny, tmp
         pool = int(processes.metric(client, "kvevict_pool_tokens"))
         assert "Extended KV cache" in client.log() and 0 < pool < 3000
         body = {"prompt": tokens(pool + 100), "max_tokens": 3, "kv_capacity": 64, "kv_chunk": 1024}
-        answer = client.post(
-            "/v1/completions", json=body | {"ignore_eos": True, "kv_delay": 0}
-        ).json()
+        # Under recall, Triton's interpreter would take minutes over the prompt's later chunks.
+        body |= {"kv_policy": "readahead", "kv_delay": 0, "ignore_eos": True}
+        answer = client.post("/v1/completions", json=body).json()
         assert answer["usage"]["completion_tokens"] == 3
         assert answer["kv_eviction"]["evicted_tokens"] == pool + 100 - 64
         assert processes.metric(client, "kvevict_reserved_bytes") > 2**24
