@@ -152,6 +152,12 @@ class Machine(RuleBasedStateMachine):
             self.requests.append(request)
             self.scheduler.add_request(request)
 
+    @rule(policy=st.sampled_from(["snapkv", "readahead", "recall"]), length=st.integers(40, 60))
+    def crowd(self, policy, length):
+        """They fit when they arrive, and pressure comes while they answer."""
+        fields = {"kv_policy": policy, "kv_capacity": 32, "kv_when": "pressure", "kv_window": 4}
+        self.arrive(fields, 1, length, output=90, copies=3, priority=1)
+
     @rule(index=st.integers(0, 50))
     def abort(self, index):
         if self.requests:
@@ -433,8 +439,8 @@ def test_no_block_is_leaked_or_written_while_shared_and_every_request_ends(
         lambda: Machine(copy.copy(config), layout, seen),
         settings=settings(max_examples=30, stateful_step_count=25, phases=[Phase.generate]),
     )
-    assert min(seen[each] for each in ("preempted", "hit", "evicted", "recalled")) > 5, seen
-    assert seen["activated late"], seen
+    events = ("preempted", "hit", "evicted", "recalled", "activated late")
+    assert min(seen[each] for each in events) > 5, seen
 
 
 @either_scheduler
