@@ -34,7 +34,13 @@ LARGE = "Llama-3.3-70B, TP=4"
 
 @pytest.mark.parametrize(
     "claim",
-    ["have_no_race", "fill_the_device", slow("match_torch"), slow("would_race_without_barriers")],
+    [
+        "have_no_race",
+        "fill_the_device",
+        "carry_scores_in_two_bytes",
+        slow("match_torch"),
+        slow("would_race_without_barriers"),
+    ],
 )
 def test_in_the_interpreter_they(claim):
     command = [sys.executable, "-m", "tests.support.simgpu.kernels", claim]
@@ -68,7 +74,7 @@ def start_up(layers):
     with contextlib.suppress(NotImplementedError):
         selfcheck._check_recording(kernels, kernels)
     with contextlib.suppress(RuntimeError):
-        selfcheck._evict_twice(kernels)
+        selfcheck._evict_twice(kernels, score_bytes=2)
 
 
 def forward(model, pipeline, num_tokens, layer):

@@ -268,3 +268,8 @@ def test_defaults_for_a_faster_prefill_leave_auto_alone():
     assert plan({}, defaults, length=2000).num_prefill_evictions == 0
     lossy = plan({"kv_preset": "lossy"}, defaults, length=2000)
     assert lossy.handover and lossy.num_chunks and not lossy.pressure
+
+
+@pytest.mark.parametrize(("policy", "size"), [("readahead", 2), ("h2o", 4), ("shotkv", 4)])
+def test_only_readaheads_memory_is_as_narrow_as_the_keys(policy, size):
+    assert plan({"kv_policy": policy, "kv_capacity": 64}, score_bytes=2).memory_bytes == size

@@ -132,6 +132,7 @@ class Model:
             WINDOW,
             uneven=True,
             has_head_scores=True,
+            score_bytes=2,
         )
         asked = Settings(policy=policy, capacity=capacity)
         return plan_request(asked, ServerSettings(), limits, Prompt(prompt, 2**20))

@@ -5,7 +5,7 @@ Each head's side slots are read as one run of bytes, with three parts:
 1. Two int32s: where the head's entries begin in the request's list, and how many it has.
 2. An equal share of that list, in which heads follow each other, each oldest first. An entry is an
    int64: its row in the `PagedCache`, shifted up by `POSITION_BITS`, plus its position.
-3. An equal share of the policy's memory, as float32s in the same order.
+3. An equal share of the policy's memory in the same order, as float32s or bfloat16s.
 
 The first `num_implicit` entries of each head are not listed. They are a protected prefix whose
 blocks may be shared: each lies in the slot of its position, and needs no score.
@@ -13,11 +13,12 @@ blocks may be shared: each lies in the slot of its position, and needs no score.
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 HEADER_BYTES = 8
 ENTRY_BYTES = 8
-MEMORY_BYTES = 4
+MEMORY_DTYPES = {4: torch.float32, 2: torch.bfloat16}
 POSITION_BITS = 24
 MAX_POSITION = 2**POSITION_BITS - 1
 POSITION_BYTES = 4
@@ -38,6 +39,8 @@ class KeptEntries:
     num_with_memory: int = 0
     """The leading entries that the policy has scored or accumulated. It may pass `mean_count`."""
     uneven: bool = False
+    memory_bytes: int = 4
+    """What each float of the policy's memory takes."""
 
     @property
     def num_listed(self) -> int:
@@ -57,7 +60,7 @@ class KeptEntries:
         """Count the bytes in each head's side slots."""
         if not self.mean_count and not self.num_remembered:
             return 0
-        return self.memory_offset + MEMORY_BYTES * self.num_remembered
+        return self.memory_offset + self.memory_bytes * self.num_remembered
 
 
 @dataclass(frozen=True)

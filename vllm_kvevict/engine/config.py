@@ -166,6 +166,7 @@ def limits(config: VllmConfig, server: ServerSettings) -> Limits:
         host_tokens=getattr(config.cache_config, HOST_TOKENS, MAX_TOKENS),
         why_no_recall=why_no_recall(config, server),
         has_head_scores=bool(server.head_scores),
+        score_bytes=4 if on_cpu() else config.model_config.dtype.itemsize,
     )
 
 

@@ -54,7 +54,9 @@ class Pipeline:
         self.score_observers: list[ScoreObserver] = []
 
     def new_request(self, plan: Plan, seed: int = 0) -> EvictingRequest:
-        return EvictingRequest(plan, seed, KeptEntries(plan.num_implicit))
+        assert plan.memory_bytes >= self.kernels.min_memory_bytes
+        kept = KeptEntries(plan.num_implicit, memory_bytes=plan.memory_bytes)
+        return EvictingRequest(plan, seed, kept)
 
     def run(self, tasks: Sequence[EvictionTask]) -> None:
         """Do the tasks, updating the cache and each task's request.

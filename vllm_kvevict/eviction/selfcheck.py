@@ -82,8 +82,9 @@ def check(make: Callable[[CachedLayers], Kernels], layers: CachedLayers) -> None
     reference = TorchKernels(_random_layers(layers))
     _check_recording(ours, reference)
     _require_close("operations", _results_of_ops(ours), _results_of_ops(reference))
-    tasks, survivors = _evict_twice(ours)
-    for found, true in zip(survivors, _evict_twice(reference)[1], strict=True):
+    score_bytes = max(layers.queries.flat.dtype.itemsize, ours.min_memory_bytes)
+    tasks, survivors = _evict_twice(ours, score_bytes)
+    for found, true in zip(survivors, _evict_twice(reference, score_bytes)[1], strict=True):
         if len(found) != len(true) or len(found & true) < MIN_AGREEMENT * len(true):
             raise ArithmeticError(f"they keep {len(found & true)} of torch's {len(true)}")
     if layers.host and not sketch_error(Pipeline(ours), tasks[2]) <= MAX_ERROR:
@@ -245,11 +246,14 @@ def _results_of_ops(kernels: Kernels) -> Tensor:
     )
 
 
-def _evict_twice(kernels: Kernels) -> tuple[list[EvictionTask], list[set[tuple[float, ...]]]]:
+def _evict_twice(
+    kernels: Kernels, score_bytes: int
+) -> tuple[list[EvictionTask], list[set[tuple[float, ...]]]]:
     """Return each request's last task, and its survivors' heads, positions and first elements."""
     layers = kernels.layers
     pipeline = Pipeline(kernels)
-    requests = list(map(pipeline.new_request, (*PLANS, RECALL_PLAN) if layers.host else PLANS))
+    plans = (*PLANS, RECALL_PLAN) if layers.host else PLANS
+    requests = [pipeline.new_request(replace(plan, memory_bytes=score_bytes)) for plan in plans]
     buffer = _buffer(layers.cache, layers.queries.layout)
     for _ in range(2):
         tasks = []

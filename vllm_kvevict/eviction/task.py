@@ -174,4 +174,6 @@ class EvictionTask:
             return replace(kept, num_with_memory=self.mean_length)
         has_memory = self.carries or self.plan.accumulates
         num_with_memory = self.capacity if has_memory else 0
-        return KeptEntries(kept.num_implicit, self.capacity, num_with_memory, self.uneven)
+        return replace(
+            kept, mean_count=self.capacity, num_with_memory=num_with_memory, uneven=self.uneven
+        )

@@ -35,6 +35,8 @@ class Kernels(Protocol):
     """What policies that score in torch compute with."""
     can_score: bool
     """Whether `score` has the built-in scorers for these layers."""
+    min_memory_bytes: int
+    """The least `KeptEntries.memory_bytes` that it can read and write."""
 
     def update_metric(self) -> None:
         """Follow `layers.mean_metric`, which changes with the model's weights."""

@@ -126,6 +126,7 @@ def encode(tasks: Sequence[KernelTask]) -> list[int]:
         row[c.OLD_NUM_REMEMBERED] = task.kept.num_remembered
         row[c.NEW_NUM_LISTED] = task.survivors.num_listed
         row[c.NEW_NUM_REMEMBERED] = task.survivors.num_remembered
+        row[c.MEMORY_BYTES] = task.kept.memory_bytes
 
         row[c.PAGES] = append(task.pages)
         row[c.NUM_PAGES] = len(task.pages[0])

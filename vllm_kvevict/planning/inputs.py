@@ -27,6 +27,8 @@ class Limits:
     """The most entries that the host tier holds."""
     why_no_recall: str | None = None
     has_head_scores: bool = False
+    score_bytes: int = 4
+    """What a score that `readahead` carries takes. It is no more exact than the keys were."""
 
     @property
     def block_size(self) -> int:

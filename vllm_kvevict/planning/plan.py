@@ -153,6 +153,7 @@ class Plan:
     sizes: SlotSizes = SlotSizes()
     num_implicit: int = 0
     """`KeptEntries.num_implicit`"""
+    memory_bytes: int = KeptEntries.memory_bytes
     max_unaccumulated: int = 0
     """How many new queries a policy with a history is shown at once."""
     max_unaccumulated_in_prompt: int = 0
@@ -200,7 +201,7 @@ class Plan:
         return max(self.num_queries, self.max_unaccumulated) + self.sizes.num_spare_queries
 
     def num_metadata_blocks(self, num_kept: int, num_with_memory: int) -> int:
-        kept = KeptEntries(self.num_implicit, num_kept, num_with_memory)
+        kept = KeptEntries(self.num_implicit, num_kept, num_with_memory, False, self.memory_bytes)
         return self.sizes.blocks_for_bytes(kept.num_bytes)
 
     def max_side_blocks(self, peak: int, start: int = 0) -> int:

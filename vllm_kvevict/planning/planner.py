@@ -27,6 +27,7 @@ from vllm_kvevict.planning.protected_tokens import (
 from vllm_kvevict.planning.settings import ServerSettings, Settings
 from vllm_kvevict.policies import History, Policy
 from vllm_kvevict.policies.pyramidkv import PyramidKV
+from vllm_kvevict.policies.readahead import ReadAhead, ReadAheadEven
 from vllm_kvevict.policies.recall import DEFAULT_FETCH, Recall
 
 MIN_RETAINED = 64
@@ -96,6 +97,7 @@ def plan_request(
         explain=bool(settings.explain),
         sizes=limits.sizes,
         num_implicit=_num_implicit(policy, protection.prefix, limits.block_size),
+        memory_bytes=limits.score_bytes if type(policy) in (ReadAhead, ReadAheadEven) else 4,
         max_unaccumulated=0 if policy.history is History.NONE else limits.max_window,
         fetch=settings.fetch or DEFAULT_FETCH,
     )

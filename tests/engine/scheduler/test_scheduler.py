@@ -330,7 +330,7 @@ class Machine(RuleBasedStateMachine):
         num_with_memory = plan.num_kept(position) * plan.has_memory
         if task.kind is TaskKind.SCORE:
             num_with_memory = position - plan.num_evicted(position - 1)
-        kept = KeptEntries(plan.num_implicit, num_kept, num_with_memory)
+        kept = KeptEntries(plan.num_implicit, num_kept, num_with_memory, False, plan.memory_bytes)
         state.metadata_slots = -(-kept.num_bytes // SLOT_BYTES)
         if plan.recalls:
             count = plan.num_evicted(position)

@@ -19,7 +19,7 @@ from vllm_kvevict.eviction import budgets
 @pytest.mark.parametrize("name", ["Llama-3.1-8B", "Llama-3.3-70B, TP=2", "Llama-3.3-70B, TP=4"])
 def test_real_models_lose_little_of_their_pool(name):
     assert MODELS[name].share_lost <= 0.01
-    assert MODELS[name].share_lost_at(4096) < 0.029
+    assert MODELS[name].share_lost_at(4096) <= 0.025
 
 
 @pytest.mark.parametrize("policy", policies.registry())

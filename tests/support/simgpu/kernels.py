@@ -1,6 +1,7 @@
 """`python -m tests.support.simgpu.kernels PART` checks the kernels in Triton's interpreter."""
 
 import sys
+from dataclasses import replace
 
 import torch
 import triton
@@ -90,6 +91,22 @@ def have_no_race():
         pipelines.compare("triton", 1, ["readahead", "h2o", "recall"], 3, num_unused_pages=2**24)
     assert not found, found
     assert len(kernels) == 15, kernels
+
+
+def carry_scores_in_two_bytes():
+    """After a scoring pass and after an eviction, each is the nearest bfloat16 to the float32."""
+    wide = replace(selfcheck.PLANS[1], capacity=40, prompt_tokens=70, num_queries=7, num_recent=4)
+    pages = [[range(1, 20), range(20, 39)]]
+    side_pages = [([range(40, 45), range(45, 50)], [range(50, 55), range(55, 60)])]
+    for plan in (wide, replace(wide, delay=12)):
+        for name in ("torch", "triton"):
+            held = []
+            for size in (4, 2):
+                side = pipelines.Side([replace(plan, memory_bytes=size)], "LBHNC", name)
+                held += side.step([plan.next_eviction()], pages, pages, side_pages, seed=0)
+            exact, rounded = (each.policy_memory for each in held)
+            assert torch.equal(rounded, exact.bfloat16().float())
+            assert not torch.equal(rounded, exact)
 
 
 def would_race_without_barriers():

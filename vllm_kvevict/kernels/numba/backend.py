@@ -18,6 +18,7 @@ from vllm_kvevict.kernels.ragged import RaggedBatch
 class NumbaKernels:
     name = "numba"
     can_score = True
+    min_memory_bytes = 4
 
     def __init__(self, layers: CachedLayers) -> None:
         self.layers = layers

@@ -17,6 +17,7 @@ class TorchKernels:
 
     name = "torch"
     can_score = False
+    min_memory_bytes = 2
 
     def __init__(self, layers: CachedLayers) -> None:
         self.layers = layers

@@ -5,7 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_kvevict.cache.cached_layers import CachedLayers, Pages
-from vllm_kvevict.cache.kept import HEADER_BYTES, MAX_POSITION, POSITION_BITS, KeptEntries
+from vllm_kvevict.cache.kept import (
+    HEADER_BYTES,
+    MAX_POSITION,
+    MEMORY_DTYPES,
+    POSITION_BITS,
+    KeptEntries,
+)
 
 
 class Metadata:
@@ -19,7 +25,7 @@ class Metadata:
         self._bytes = F.pad(self._slots[self._rows].flatten(2), (0, 0 if num_slots else 8))
         self.header = self._bytes[..., :HEADER_BYTES].view(torch.int32)
         self.entries = self._bytes.view(torch.int64)[..., 1 : 1 + kept.num_listed]
-        floats = self._bytes.view(torch.float32)[..., kept.memory_offset // 4 :]
+        floats = self._bytes[..., kept.memory_offset :].view(MEMORY_DTYPES[kept.memory_bytes])
         self.memory = floats[..., : kept.num_remembered]
 
     def positions_and_rows(self) -> tuple[Tensor, Tensor]:

@@ -39,4 +39,5 @@ def list_entries(layers: CachedLayers, batch: RaggedBatch, tile: Tile) -> None:
     memory = batch.policy_memory[tile.entries].zero_()
     if kept.num_remembered:
         memory_end = num_old + kept.num_with_memory - kept.mean_count
-        memory[(index >= kept.num_implicit) & (index < memory_end)] = metadata.memory.flatten()
+        is_remembered = (index >= kept.num_implicit) & (index < memory_end)
+        memory[is_remembered] = metadata.memory.flatten().float()

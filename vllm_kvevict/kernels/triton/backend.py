@@ -23,6 +23,7 @@ class TritonKernels:
     """Launches one program for each segment."""
 
     name = "triton"
+    min_memory_bytes = 2
 
     def __init__(self, layers: CachedLayers) -> None:
         cache = layers.cache

@@ -9,8 +9,8 @@ from vllm_kvevict.kernels.triton.support import (
     entry_address,
     header_address,
     kernel,
-    memory_address,
     row_of,
+    store_memory,
     sum_column,
     this_segment,
 )
@@ -87,18 +87,6 @@ def list_holes(
         holes += tl.sum(is_hole, 0)
 
 
-@triton.jit
-def _remember(pool, table, task, index, floats, mask):
-    """Store these floats of the request's policy memory, if it has any."""
-    num_remembered = tl.load(task + c.NEW_NUM_REMEMBERED)
-    mask = mask & (num_remembered > 0)
-    address = memory_address(
-        pool, table + tl.load(task + c.METADATA_PAGES), tl.load(task + c.NUM_METADATA_PAGES),
-        index, tl.load(task + c.NEW_NUM_LISTED), num_remembered, mask,
-    )  # fmt: skip
-    tl.store(address, tl.load(floats, mask), mask)
-
-
 @kernel
 def move(
     table, segments, rows, ranks, holes, positions, memory, page_index,
@@ -117,7 +105,7 @@ def move(
         for at in range(0, length, BLOCK):
             n = at + tl.arange(0, BLOCK)
             is_stored = (n >= num_implicit) & (n < length)
-            _remember(pool, table, task, first_stored + n, memory + start + n, is_stored)
+            store_memory(pool, table, task, first_stored + n, memory + start + n, is_stored)
         return
     holes += tl.load(task + c.FIRST_ENTRY) + sum_column(segment, c.NUM_MOVERS, -head, 0 * head)
     metadata = table + tl.load(task + c.METADATA_PAGES)
@@ -141,7 +129,7 @@ def move(
         listed |= tl.load(positions + start + n, is_listed, 0)
         address = entry_address(pool, metadata, num_metadata_pages, i, mean_listed, is_listed)
         tl.store(address, listed, is_listed)
-        _remember(pool, table, task, i, memory + start + n, is_listed)
+        store_memory(pool, table, task, i, memory + start + n, is_listed)
         num_movers = tl.sum(moves.to(tl.int32), 0)
         for first in range(0, WIDTH * tl.minimum(num_movers, 1), 64):
             w = first + tl.arange(0, 64)[None, :]

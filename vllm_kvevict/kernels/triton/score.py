@@ -12,7 +12,7 @@ from vllm_kvevict.kernels.triton.support import (
     header_address,
     kernel,
     load,
-    memory_address,
+    load_memory,
     row_of,
     soft_cap,
     this_segment,
@@ -80,11 +80,9 @@ def list_entries(
 
         stored = i - tl.load(task + c.NUM_IMPLICIT)
         has_memory = (stored >= 0) & (stored < num_remembered)
-        floats = memory_address(
-            pool, metadata, num_metadata_pages, first_listed + head * num_newer + stored,
-            mean_listed, mean_remembered, has_memory,
-        )  # fmt: skip
-        tl.store(memory + start + i, tl.load(floats, has_memory, 0), mask)
+        first_stored = first_listed + head * num_newer
+        floats = load_memory(pool, table, task, first_stored + stored, has_memory)
+        tl.store(memory + start + i, floats, mask)
 
 
 @triton.jit

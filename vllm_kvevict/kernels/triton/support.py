@@ -77,13 +77,43 @@ def entry_address(pool, pages, num_pages, index, num_listed, mask):
 
 
 @triton.jit
-def memory_address(pool, pages, num_pages, index, num_listed, num_remembered, mask):
+def _memory_address(pool, table, task, index, num_listed, num_remembered, mask):
     """Return the addresses of these floats of a request's policy memory."""
     per_head = tl.maximum(num_remembered, 1).to(tl.int32)
     index = index.to(tl.int32)
     first = kept.HEADER_BYTES + num_listed.to(tl.int32) * kept.ENTRY_BYTES
-    offset = first + index % per_head * kept.MEMORY_BYTES
-    return side_address(pool, pages, num_pages, index // per_head, offset, mask, tl.float32)
+    offset = first + index % per_head * tl.load(task + c.MEMORY_BYTES).to(tl.int32)
+    pages = table + tl.load(task + c.METADATA_PAGES)
+    num_pages = tl.load(task + c.NUM_METADATA_PAGES)
+    return side_address(pool, pages, num_pages, index // per_head, offset, mask, tl.int16)
+
+
+@triton.jit
+def load_memory(pool, table, task, index, mask):
+    """Read these floats of the policy's memory, as the last task left it."""
+    num_listed = tl.load(task + c.OLD_NUM_LISTED)
+    num_remembered = tl.load(task + c.OLD_NUM_REMEMBERED)
+    address = _memory_address(pool, table, task, index, num_listed, num_remembered, mask)
+    if tl.load(task + c.MEMORY_BYTES) == 2:
+        bits = tl.load(address, mask, 0).to(tl.int32) << 16
+    else:
+        bits = tl.load(address.to(tl.pointer_type(tl.int32)), mask, 0)
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def store_memory(pool, table, task, index, floats, mask):
+    """Write these floats of the policy's memory, if it has any."""
+    num_listed = tl.load(task + c.NEW_NUM_LISTED)
+    num_remembered = tl.load(task + c.NEW_NUM_REMEMBERED)
+    mask = mask & (num_remembered > 0)
+    address = _memory_address(pool, table, task, index, num_listed, num_remembered, mask)
+    bits = tl.load(floats, mask, 0).to(tl.int32, bitcast=True)
+    if tl.load(task + c.MEMORY_BYTES) == 2:
+        # To the nearest even bfloat16, as torch does. Triton's interpreter would round down.
+        tl.store(address, ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.int16), mask)
+    else:
+        tl.store(address.to(tl.pointer_type(tl.int32)), bits, mask)
 
 
 @triton.jit
