@@ -131,8 +131,7 @@ class EvictingScheduler(Scheduler):
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         self._break_deadlock_on_host()
         self.table.host.begin_step()
-        # The hook only concerns newcomers, but would cost each running request two calls.
-        self._admission.enable(len(self.requests) > len(self.running))
+        self._admission.enable(False)  # it would cost each running request two calls
         output = super().schedule(throttle_prefills)
         if self.table.states or self.table.sparse or self.connector_adapter.has_stale_blocks:
             attach_metadata(output, self.step_builder.build(output))
@@ -145,6 +144,13 @@ class EvictingScheduler(Scheduler):
             request = max(reversed(holders), key=self.pressure.pool.priority)
             self.running.remove(request)
             self._preempt_request(request, time.monotonic(), drop_stale_output=True)
+
+    def _get_local_prefix_cache_hit(
+        self, request: Request, max_cache_hit_length: int | None = None
+    ) -> tuple[KVCacheBlocks, int, int, bool]:
+        """Begin to check admissions. vLLM calls this for each newcomer, after all that run."""
+        self._admission.enable(True)
+        return super()._get_local_prefix_cache_hit(request, max_cache_hit_length)
 
     def _clip_prefill_chunk_end(self, request: Request, start: int, count: int) -> int:
         """Limit a request's tokens in this step. vLLM calls this last, and for decodes too."""
@@ -166,7 +172,7 @@ class EvictingScheduler(Scheduler):
         **kwargs: object,
     ) -> KVCacheBlocks | None:
         """Admit a newcomer only with the host pages that its evictions need."""
-        if request.status == RequestStatus.RUNNING or request.num_computed_tokens:  # after a load
+        if request.num_computed_tokens:  # after a load
             return allocate_slots(request, *args, **kwargs)
         host = self.table.host
         state = self.table.states.get(request.request_id)

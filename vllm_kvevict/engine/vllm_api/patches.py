@@ -285,6 +285,7 @@ PATCHES = (
         "hash_block_size= mm_registry= include_finished_set= collect_stats=",
         add_request="request",
         schedule="throttle_prefills=",
+        _get_local_prefix_cache_hit="request max_cache_hit_length=",
         _clip_prefill_chunk_end="request num_computed_tokens num_new_tokens",
         _update_waiting_for_remote_kv="request",
         has_finished_requests="",
