@@ -13,6 +13,7 @@ Each head's side slots are read as *lines* of 16 words. A stretch has these line
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 KEY_BITS = 4
 VALUE_BITS = 2
@@ -37,15 +38,15 @@ class SketchLayout:
     def is_possible(self) -> bool:
         return self.head_size % TILE == 0 and self.slot_bytes >= LINE_BYTES
 
-    @property
+    @cached_property
     def lines_per_slot(self) -> int:
         return self.slot_bytes // LINE_BYTES
 
-    @property
+    @cached_property
     def scale_lines(self) -> int:
         return 4 * self.head_size // TILE
 
-    @property
+    @cached_property
     def tile_lines(self) -> int:
         return self.head_size * (KEY_BITS + VALUE_BITS) // 32
 

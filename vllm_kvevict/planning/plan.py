@@ -163,7 +163,7 @@ class Plan:
     dry_run: bool = False
     """Whether the request keeps its full cache, and is only counted if it would have evicted."""
 
-    @property
+    @functools.cached_property
     def recalls(self) -> bool:
         return self.policy == Recall.name
 
@@ -260,7 +260,7 @@ class Plan:
     def first_eviction(self) -> int:
         return self.eviction_after(0)
 
-    @property
+    @functools.cached_property
     def first_decode_eviction(self) -> int:
         after_delay = self.prompt_tokens + self.delay
         if self.prompt_tokens > self.prompt_capacity:

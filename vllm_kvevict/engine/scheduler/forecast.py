@@ -84,10 +84,7 @@ class Forecast:
     def side_blocks(self, request: Request) -> int:
         """Return the most side blocks that a request holds while it evicts."""
         state = self.table.states.get(request.request_id)
-        if state is None:
-            return 0
-        in_prompt = request.num_computed_tokens < request.num_prompt_tokens
-        return state.max_side_blocks(self.position_at_horizon(request), in_prompt)
+        return _side_blocks(request, state, self.position_at_horizon(request)) if state else 0
 
     def position_at_horizon(self, request: Request) -> int:
         return max(request.num_computed_tokens, request.num_tokens) + self.horizon
@@ -103,12 +100,14 @@ class Forecast:
         state = self.table.states.get(request.request_id)
         if not isinstance(state, DeferredEviction) or state.plan.preset in self.held_back:
             return 0
-        end = min(self.position_at_horizon(request), state.max_num_tokens)
-        if state.min_first_eviction > end or self._ends_first(request):
+        position = self.position_at_horizon(request)
+        end = min(position, state.max_num_tokens)
+        if state.min_first_eviction > end or self._ends_first(request, position):
             return 0
         if state.earliest_eviction(self._progress(request)) > end:
             return 0
-        if self.recalls(request) and self.host_pages(request) > self.table.host.num_spare:
+        host = self.table.host
+        if host.num_to_begin(state.plan, position, state.max_num_tokens) > host.num_spare:
             return 0
         num_shared = self.pool.num_shared_blocks(request)
         num_held = self.pool.blocks_for(end) + state.num_side_blocks(end)
@@ -118,10 +117,11 @@ class Forecast:
         """Return what a running request will hold more at the horizon."""
         num_held = self.pool.num_blocks_of(request)
         num_shared = self.pool.num_shared_blocks(request)
-        if self._ends_first(request):
+        position = self.position_at_horizon(request)
+        if self._ends_first(request, position):
             return num_shared - num_held
         state = self.table.states.get(request.request_id)
-        end = min(self.position_at_horizon(request), _max_num_tokens(request))
+        end = min(position, _max_num_tokens(request))
         if isinstance(state, DeferredEviction):
             return self.pool.blocks_for(end) + state.num_side_blocks(end) - num_held
         if state and state.plan.first_decode_eviction <= end:
@@ -131,7 +131,8 @@ class Forecast:
 
     def peak(self, request: Request, may_evict: bool = True) -> int:
         """Return the most blocks that it holds up to the horizon, if it evicts once that pays."""
-        end = min(self.position_at_horizon(request), _max_num_tokens(request))
+        position = self.position_at_horizon(request)
+        end = min(position, _max_num_tokens(request))
         state = self.table.states.get(request.request_id)
         if state is None:
             return self.pool.blocks_for(end)
@@ -139,13 +140,13 @@ class Forecast:
         if isinstance(state, DeferredEviction):
             if may_evict and self.gain(request) > 0:
                 first_eviction = state.earliest_eviction(self._progress(request))
-                return self.pool.blocks_for(first_eviction) + self.side_blocks(request)
+                return self.pool.blocks_for(first_eviction) + _side_blocks(request, state, position)
             return self.pool.blocks_for(end) + state.num_side_blocks(end)
         if state.next_eviction.previous >= plan.prompt_tokens:
             num_entries = min(plan.capacity + plan.interval, end - state.next_eviction.num_evicted)
         else:
             num_entries = plan.peak(end)
-        return self.pool.blocks_for(num_entries) + self.side_blocks(request)
+        return self.pool.blocks_for(num_entries) + _side_blocks(request, state, position)
 
     def _progress(self, request: Request) -> Progress:
         num_drafts = self.table.states[request.request_id].num_drafts
@@ -156,9 +157,9 @@ class Forecast:
             num_unsure=num_drafts + self._max_steps_in_flight if num_drafts else 0,
         )
 
-    def _ends_first(self, request: Request) -> bool:
+    def _ends_first(self, request: Request, at_horizon: int) -> bool:
         """Say whether the request will finish before an eviction scheduled now could run."""
-        return _max_num_tokens(request) <= self.position_at_horizon(request) - self._margin
+        return _max_num_tokens(request) <= at_horizon - self._margin
 
     def _own_blocks(self, state: RequestState, num_shared: int, end: int) -> int:
         """Count a request's own blocks once it evicts. Only a protected prefix stays shared."""
@@ -171,6 +172,10 @@ class Forecast:
             + state.max_side_blocks(end)
             - still_shared
         )
+
+
+def _side_blocks(request: Request, state: RequestState, position: int) -> int:
+    return state.max_side_blocks(position, request.num_computed_tokens < request.num_prompt_tokens)
 
 
 def _max_num_tokens(request: Request) -> int:

@@ -31,8 +31,10 @@ class HostPages:
 
     def num_to_begin(self, plan: Plan, position: int, max_num_tokens: int) -> int:
         """Count the pages with which a request begins to evict, once it is at this position."""
+        if not plan.recalls:
+            return 0
         count = min(position + TOKENS_AHEAD, max_num_tokens) - plan.capacity
-        return min(cdiv(count, HOST_PAGE_SIZE), self.num_pages) if plan.recalls else 0
+        return min(cdiv(count, HOST_PAGE_SIZE), self.num_pages)
 
     def take(self, request_id: str, count: int) -> bool:
         """Let a request hold that many pages, or return false and change nothing."""

@@ -68,7 +68,8 @@ class PoolView:
 
     def num_blocks_of(self, request: Request) -> int:
         """Count the request's blocks, with its side blocks."""
-        num_side_blocks = len(self._manager.side_blocks.get(request.request_id, ()))
+        side = self._manager.side_blocks.get(request.request_id)
+        num_side_blocks = 0 if side is None else len(side.buffer) + len(side.metadata)
         return len(self._manager.req_to_blocks.get(request.request_id, ())) + num_side_blocks
 
     def num_shared_blocks(self, request: Request) -> int:

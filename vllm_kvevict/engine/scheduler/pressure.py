@@ -6,7 +6,7 @@ is chosen: vLLM then lets a request wait, or preempts one.
 """
 
 import itertools
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -47,16 +47,37 @@ class _RoomToBegin:
     def take(self, request: Request) -> bool:
         if not self.forecast.recalls(request):
             return True
+        if self.num_blocks <= 0 and not self.is_first:
+            return False
         num_blocks = self.forecast.sketch_blocks(request)
+        if num_blocks > self.num_blocks and not self.is_first:
+            return False
         num_host_pages = self.forecast.host_pages(request)
-        if num_host_pages > self.num_host_pages or (
-            num_blocks > self.num_blocks and not self.is_first
-        ):
+        if num_host_pages > self.num_host_pages:
             return False
         self.num_blocks -= num_blocks
         self.num_host_pages -= num_host_pages
         self.is_first = False
         return True
+
+
+class _QueueNeeds:
+    """Sums the blocks that waiting requests need, and visits no more of them than it must."""
+
+    def __init__(self, needs: Iterator[int]) -> None:
+        self._needs = needs
+        self.first = next(needs, None)
+        """What the head of the queue needs, if there is one."""
+        self._total = self.first or 0
+
+    def exceed(self, num_blocks: int) -> bool:
+        if self._total > num_blocks:
+            return True
+        for need in self._needs:
+            self._total += need
+            if self._total > num_blocks:
+                return True
+        return False
 
 
 class Pressure:
@@ -138,7 +159,8 @@ class Pressure:
         # This visits every request, so a refusal stands for a few steps unless blocks come back.
         if self.pool.step >= self._headroom_until or num_free > self._num_free_at_last_refusal:
             self._headroom = sum(map(self._headroom_of, self.pool.running))
-            longest_first = sorted(self.pool.running, key=lambda each: -each.num_tokens)
+            recalling = filter(self.forecast.recalls, self.pool.running)
+            longest_first = sorted(recalling, key=lambda each: -each.num_tokens)
             self._sketch_headroom = next(filter(None, map(self._sketches_of, longest_first)), 0)
             self._headroom_until = self.pool.step + PERIOD
         self._num_free_at_last_refusal = num_free
@@ -169,9 +191,10 @@ class Pressure:
         return not any(self.forecast.gain(other) > 0 for other in less_important)
 
     def _headroom_of(self, request: Request) -> int:
-        if request.request_id not in self.requests:
+        history = self.requests.get(request.request_id)
+        if history is None:
             return 0
-        may_evict = not (self.forecast.recalls(request) or self._will_return(request))
+        may_evict = not (history.has_evicted or history.plan.recalls or self._will_return(request))
         return max(self.forecast.peak(request, may_evict) - self.pool.num_blocks_of(request), 0)
 
     def _sketches_of(self, request: Request) -> int:
@@ -209,17 +232,16 @@ class Pressure:
         for priority, group in itertools.groupby(least_important_first, pool.priority):
             peers = list(group)
             candidates = [request for request in peers if request in gains]
-            queue = []
-            if queue_is_stalled:
-                queue = self._needs_of_queue(priority, sum(gains.values()) - shortfall)
+            queue = _QueueNeeds(self._needs_of_queue(priority) if queue_is_stalled else iter(()))
             for request in sorted(candidates, key=lambda r: self._reluctance(r, gains[r])):
-                if queue:
-                    # An established request's prompt is given up only to move the queue at all.
-                    num_queued = queue[0] if self._is_established(request) else sum(queue)
-                    # Another cache group, which is not counted here, may be the one that is short.
-                    needed = shortfall + num_queued > 0 or (growth >= 0 and not chosen)
-                else:
+                if queue.first is None:
                     needed = shortfall > num_preemptible
+                elif growth >= 0 and not chosen:
+                    needed = True  # another cache group, which is not counted here, may be short
+                elif self._is_established(request):  # its prompt goes only to move the queue at all
+                    needed = queue.first > -shortfall
+                else:
+                    needed = queue.exceed(-shortfall)
                 can_begin = request.request_id in scheduled
                 if needed and can_begin and not self._will_return(request) and room.take(request):
                     chosen.append(request)
@@ -229,20 +251,12 @@ class Pressure:
             num_preemptible += sum(pool.num_blocks_of(r) for r in peers if r not in chosen)
         return chosen
 
-    def _needs_of_queue(self, priority: int, max_total: int) -> list[int]:
-        """Return the blocks that each waiting request of this priority or better needs.
-
-        The list ends once they add up to `max_total`.
-        """
-        needs: list[int] = []
+    def _needs_of_queue(self, priority: int) -> Iterator[int]:
+        """Yield the blocks that each waiting request of this priority or better needs."""
         for request in self.pool.admissible():
             if self.pool.priority(request) > priority:
-                break
-            needs.append(self.forecast.peak(request) - self.pool.num_hit_blocks_in_use(request))
-            max_total -= needs[-1]
-            if max_total <= 0:
-                break
-        return needs
+                return
+            yield self.forecast.peak(request) - self.pool.num_hit_blocks_in_use(request)
 
     def _reluctance(self, request: Request, gain: int) -> tuple[bool, float]:
         """Rank a candidate: those that free most, and then established ones from the youngest."""

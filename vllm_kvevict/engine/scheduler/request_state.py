@@ -125,7 +125,7 @@ class RequestState:
         return RequestState(self.plan, self.max_num_tokens)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Progress:
     """Says where a deferred request stands, for choosing its first eviction."""
 

@@ -162,7 +162,7 @@ class EvictingScheduler(Scheduler):
             count = token_limiter.num_new_tokens(request, state, start, count)
             if state.plan.recalls and request.status == RequestStatus.RUNNING:
                 count *= self.table.host.allows(request.request_id, state, start + count)
-        return super()._clip_prefill_chunk_end(request, start, count) if count else 0
+        return super()._clip_prefill_chunk_end(request, start, count) if count > 1 else count
 
     def _allocate_slots(
         self,
