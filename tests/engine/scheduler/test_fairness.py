@@ -1,9 +1,12 @@
 """Pressure at a GPU's sizes: never worse than stock vLLM, and nobody takes more than a share."""
 
+from unittest import mock
+
 import pytest
 
 from tests.support.traffic import BLOCK, POOL, Job, Server, agents, burst, text
 from vllm_kvevict.engine.messages import metadata_of
+from vllm_kvevict.engine.scheduler import pressure
 from vllm_kvevict.engine.scheduler.request_state import DeferredEviction
 from vllm_kvevict.eviction.task import TaskKind
 
@@ -60,6 +63,20 @@ def test_where_prefill_is_the_limit_nobody_is_evicted(tiny):
 def test_where_blocks_are_the_limit_evictions_shorten_the_run(tiny):
     stock, lossy = (Server(tiny(), each).run(burst(100, 8000, 300)) for each in (None, LOSSY))
     assert lossy.steps < 0.75 * stock.steps and not lossy.preemptions
+
+
+def test_beside_many_requests_a_refusal_stands_but_the_run_is_hardly_longer(tiny, monkeypatch):
+    def run(requests_per_step):
+        monkeypatch.setattr(pressure, "REQUESTS_PER_STEP", requests_per_step)
+        server = Server(tiny(), LOSSY, POOL // 8)
+        counts = server.scheduler.pressure
+        counts._headroom_of = mock.Mock(wraps=counts._headroom_of)
+        server.run(burst(400, 330, 300))
+        return server.steps, counts._headroom_of.call_count
+
+    steps, visits = run(32)
+    steps_if_recounted, visits_if_recounted = run(10**6)
+    assert visits < 0.8 * visits_if_recounted and steps <= 1.02 * steps_if_recounted
 
 
 def test_in_a_short_pool_no_eviction_lacks_its_question(tiny):

@@ -20,6 +20,8 @@ from vllm_kvevict.planning.plan import Plan
 
 RETURNING_SHARE = 1 / 8
 """A request that found this much of its prompt cached, for itself alone, is part of a dialogue."""
+REQUESTS_PER_STEP = 256
+"""A refusal stands for one step for each so many running requests, up to `PERIOD`."""
 
 
 @dataclass
@@ -97,6 +99,8 @@ class Pressure:
         self._num_spec_tokens = num_spec_tokens
         self._refused_at = -1
         """The last step in which a waiting request found no blocks."""
+        self._refusal_stands_until = 0
+        """Blocks come back in every step of a large batch, but counting them visits all of it."""
         self._next_forecast = 0
         self._headroom = 0
         """What running requests need before their evictions. It holds until `_headroom_until`."""
@@ -156,6 +160,8 @@ class Pressure:
     def blocks_to_leave(self, request: Request) -> int:
         """Return the blocks that must stay free if this newcomer is admitted to a tight pool."""
         num_free = self.pool.num_free_blocks()
+        if self.pool.step < self._refusal_stands_until:
+            return num_free
         # This visits every request, so a refusal stands for a few steps unless blocks come back.
         if self.pool.step >= self._headroom_until or num_free > self._num_free_at_last_refusal:
             self._headroom = sum(map(self._headroom_of, self.pool.running))
@@ -179,6 +185,10 @@ class Pressure:
 
     def note_refused(self) -> None:
         self._refused_at = self.pool.step
+        # Requests that wait to write their sketches take turns, and would get fewer.
+        if self._refused_at >= self._refusal_stands_until and not self._sketch_headroom:
+            num_steps = min(len(self.pool.running) // REQUESTS_PER_STEP, PERIOD)
+            self._refusal_stands_until = self._refused_at + num_steps
 
     def should_prefill_in_chunks(self, request: Request, state: DeferredEviction) -> bool:
         """Say whether a refused request, whose plan allows it, should evict during its prefill."""
