@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
@@ -166,7 +167,7 @@ def limits(config: VllmConfig, server: ServerSettings) -> Limits:
         host_tokens=getattr(config.cache_config, HOST_TOKENS, MAX_TOKENS),
         why_no_recall=why_no_recall(config, server),
         has_head_scores=bool(server.head_scores),
-        score_bytes=4 if on_cpu() else config.model_config.dtype.itemsize,
+        score_bytes=4 if on_cpu() or config.model_config.dtype == torch.float32 else 2,
     )
 
 
