@@ -15,10 +15,11 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from vllm_kvevict.cache.query_buffer import NOWHERE, RecordsQueries
+from vllm_kvevict.cache.query_buffer import RecordsQueries
 from vllm_kvevict.cpu import prompt_attention
 from vllm_kvevict.cpu.platform import refuse
 from vllm_kvevict.kernels.numba.attention import listed_attention, paged_entries
+from vllm_kvevict.kernels.numba.record import QueryTarget, record
 from vllm_kvevict.kernels.numba.support import Array, array, cached_njit, write
 
 _NONE = np.empty((0, 0, 0), np.float32)
@@ -82,19 +83,10 @@ def _store(
     values: Array,
     slots: Array,
     queries: Array,
-    query_target: tuple[Array, Array, Array, int, int],
+    query_target: QueryTarget,
 ) -> None:
     """Write a step's entries to the cache, and copy the queries that have a destination."""
-    flat, destinations, origins, unit, per_slot = query_target
-    for token in range(min(len(queries), len(destinations))):
-        if destinations[token, 0] == NOWHERE:
-            continue
-        for head, given in enumerate(queries[token].reshape(len(origins), -1)):
-            for slot, offset in enumerate(destinations[token]):
-                piece = given[slot * per_slot :][:per_slot]
-                kept = flat[(origins[head] + offset) * unit :]
-                for d in range(len(piece)):
-                    kept[d] = piece[d]
+    record(queries, query_target)
     _, heads, page_size, width = cache.shape
     for token, slot in enumerate(slots):
         for head in range(heads if slot >= 0 else 0):

@@ -97,7 +97,7 @@ def _attend(
                 continue
             tile = tiles[t]
             for i in range(0, count, ROWS):
-                multiply_tile(ROWS, block, i, tile, logits, 0, (0, 0))
+                multiply_tile(ROWS, block, i, tile, logits, 0, None)
             if start + count > own[t, 0] + 1 or own[t, -1] - start >= window:
                 for j in range(LANES):
                     ages[j] = own[t, j] - start

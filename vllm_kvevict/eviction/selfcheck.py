@@ -214,8 +214,8 @@ def _check_recording(ours: Kernels, reference: Kernels) -> None:
     for kernels in (ours, reference):
         layers = kernels.layers
         tokens = layers.upload(range(NUM_QUERIES))
-        tables = layers.upload([_buffer(layers.cache, layers.queries.layout).pages])
-        layers.queries.expect(tokens, tables, 0 * tokens, tokens.flip(0))
+        tables = layers.upload([_buffer(layers.cache, layers.queries.layout).pages]).int()
+        kernels.expect_queries(tokens, tables, 0 * tokens, tokens.flip(0))
         kernels.record(0, _random_queries(layers, NUM_QUERIES + 1))
     if not torch.equal(_recorded(ours.layers), _recorded(reference.layers)):
         raise ArithmeticError("they record other queries than torch does")

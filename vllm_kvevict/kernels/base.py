@@ -41,6 +41,9 @@ class Kernels(Protocol):
     def update_metric(self) -> None:
         """Follow `layers.mean_metric`, which changes with the model's weights."""
 
+    def expect_queries(self, tokens: Tensor, tables: Tensor, rows: Tensor, places: Tensor) -> None:
+        """Do what `QueryBuffers.expect` does."""
+
     def record(self, layer: int, query: Tensor) -> None:
         """Do what `QueryBuffers.record` does. A graph can replay it."""
 

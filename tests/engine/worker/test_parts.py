@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 
 from tests.support import pipelines
@@ -13,7 +14,7 @@ from vllm_kvevict.engine.worker.eviction_runner import EvictionRunner
 from vllm_kvevict.engine.worker.recorder import QueryRecorder
 from vllm_kvevict.eviction.task import QueryBuffer, TaskKind
 from vllm_kvevict.kernels import columns as c
-from vllm_kvevict.kernels.base import AttentionSizes
+from vllm_kvevict.kernels.base import AttentionSizes, backend
 from vllm_kvevict.kernels.numba.own_attention import NumbaOwnAttention
 from vllm_kvevict.planning.plan import Plan
 from vllm_kvevict.planning.protection.spans import Protection
@@ -56,10 +57,11 @@ def test_addressing_hands_an_uneven_requests_tokens_to_the_uneven_kernel():
     assert addressing.lengths.num_hidden[:2].tolist() == [20, 0]
 
 
-def test_the_recorder_keeps_a_requests_newest_queries_and_no_others():
+@pytest.mark.parametrize("name", ["torch", "numba"])
+def test_the_recorder_keeps_a_requests_newest_queries_and_no_others(name):
     cache = pipelines.plain_cache([torch.zeros(5, 1, 2, 2)])
     layers = pipelines.cached_layers(cache, group=1)
-    recorder = QueryRecorder(layers, 3, 2)
+    recorder = QueryRecorder(backend(name)(layers), 3, 2)
     recorder.start(2, [[3, 1]], 4)
 
     def step(start, end):

@@ -98,9 +98,13 @@ class AttentionHook:
 
     def enable_if_needed(self) -> None:
         """Take the hook out for a step that needs nothing of it. That spares two calls a layer."""
-        records = self.recorder.recording and not all(map(_records_queries, self._impls))
-        others = self.has_graphs or self.addressing.any_own or self.observers
-        needed = bool(records or others or (self.triangle and self.triangle.sparse))
+        needed = bool(
+            self.has_graphs
+            or self.addressing.any_own
+            or self.observers
+            or (self.triangle and self.triangle.sparse)
+            or (self.recorder.recording and not all(map(_records_queries, self._impls)))
+        )
         if needed != self._enabled:
             self._enabled = needed
             for hook in self._hooks:

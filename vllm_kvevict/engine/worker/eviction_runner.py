@@ -25,7 +25,8 @@ class EvictionRunner:
         self.block_size = block_size
         layers = pipeline.layers
         num_slots = max(max_buffer_size * layers.queries.layout.slots_per_query, MAX_BUFFER_SLOTS)
-        self.recorder = QueryRecorder(layers, max_num_seqs, num_slots // layers.cache.page_size + 1)
+        num_pages = num_slots // layers.cache.page_size + 1
+        self.recorder = QueryRecorder(pipeline.kernels, max_num_seqs, num_pages)
         self.requests: dict[str, EvictingRequest] = {}
         self.explained = defaultdict[str, list[Tensor]](list)
         """For `kv_explain`, until the scheduler asks: how many heads kept each prompt token."""

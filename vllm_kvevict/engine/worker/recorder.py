@@ -3,18 +3,20 @@
 import numpy as np
 import torch
 
-from vllm_kvevict.cache.cached_layers import CachedLayers, Pages
+from vllm_kvevict.cache.cached_layers import Pages
 from vllm_kvevict.cache.page_tables import PageTables
 from vllm_kvevict.cache.query_buffer import NOWHERE
 from vllm_kvevict.engine.worker.batch import Batch, upload
+from vllm_kvevict.kernels.base import Kernels
 
 
 class QueryRecorder:
     """Serves one `LayerGroup`. Its state is in arrays by `req_index`, so a step needs no loop."""
 
-    def __init__(self, layers: CachedLayers, max_num_seqs: int, max_num_pages: int) -> None:
-        self.queries = layers.queries
-        self.tables = PageTables(layers, max_num_seqs, max_num_pages)
+    def __init__(self, kernels: Kernels, max_num_seqs: int, max_num_pages: int) -> None:
+        self.kernels = kernels
+        self.queries = kernels.layers.queries
+        self.tables = PageTables(kernels.layers, max_num_seqs, max_num_pages)
         self.recording = False
         """Whether this step has a query to record."""
         self._sizes = np.zeros(max_num_seqs, np.int64)
@@ -37,12 +39,11 @@ class QueryRecorder:
         oldest = (batch.seq_lens - sizes)[batch.token_to_req]
         tokens = np.flatnonzero(batch.positions >= oldest)
         requests = batch.token_to_req[tokens]
-        columns = [tokens, batch.req_indices[requests], batch.positions[tokens], sizes[requests]]
-        on_device = upload(np.stack(columns), self.tables.data.device)
-        indices, req_indices, positions, size_of_token = on_device
-        if batch.drafts is None:
-            places = positions % size_of_token
-        else:
+        size = sizes[requests]
+        columns = [tokens, batch.req_indices[requests], batch.positions[tokens] % size, size]
+        on_device = upload(np.array(columns), self.tables.data.device)
+        indices, req_indices, places, size_of_token = on_device.unbind()
+        if batch.drafts:
             # Only the device knows the true positions. A rejected draft's place is written again
             # later. A draft past the step boundary would displace a query that is needed.
             positions = batch.drafts.positions[indices]
@@ -50,7 +51,7 @@ class QueryRecorder:
             too_far = positions >= batch.drafts.step_boundaries[req_indices]
             too_far &= upload(may_draft, positions.device)
             places = torch.where(too_far, NOWHERE, positions % size_of_token)
-        self.queries.expect(indices, self.tables.data, req_indices, places)
+        self.kernels.expect_queries(indices, self.tables.data, req_indices, places)
 
     def reset(self) -> None:
         if self.recording:

@@ -8,14 +8,14 @@ import functools
 from collections.abc import Callable
 
 import numpy as np
-from numba import njit, prange
+from numba import prange
 
 from vllm_kvevict.kernels.numba.matmul import LANES
 from vllm_kvevict.kernels.numba.simd import exp2, greatest, load, splat, store, summed
 from vllm_kvevict.kernels.numba.support import (
-    FAST_MATH,
     Array,
     helper,
+    inline,
     kernel,
     pointer,
     prefetch,
@@ -27,7 +27,6 @@ PREFETCH_AHEAD = 16
 """Entries to prefetch ahead: pages lie anywhere, so the hardware cannot guess them."""
 LOG2_E = np.float32(np.log2(np.e))
 NEVER = np.float32(-1e30)
-_inline = njit(inline="always", fastmath=FAST_MATH)
 
 
 @helper
@@ -45,7 +44,7 @@ def split_into_parts(lengths: Array) -> tuple[Array, Array, Array]:
     return entry_starts, part_starts, sequence_of
 
 
-@_inline
+@inline
 def attend_part(
     query: Array,
     data: Array,

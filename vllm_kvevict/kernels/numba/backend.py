@@ -7,11 +7,12 @@ from torch import Tensor
 from vllm_kvevict.cache.cached_layers import CachedLayers
 from vllm_kvevict.cache.ops import EntryOps
 from vllm_kvevict.kernels.base import AttentionSizes, OwnAttention
-from vllm_kvevict.kernels.numba import move, score, select, sketch
+from vllm_kvevict.kernels.numba import move, record, score, select, sketch
 from vllm_kvevict.kernels.numba.metadata import side_pool
-from vllm_kvevict.kernels.numba.ops import NumbaOps, metric_panels
+from vllm_kvevict.kernels.numba.ops import NumbaOps
 from vllm_kvevict.kernels.numba.own_attention import NumbaOwnAttention
 from vllm_kvevict.kernels.numba.support import array
+from vllm_kvevict.kernels.numba.votes import metric_panels
 from vllm_kvevict.kernels.ragged import RaggedBatch
 
 
@@ -31,6 +32,9 @@ class NumbaKernels:
         self._side = side_pool(layers)
         self._data = array(cache.data)
         self._queries = array(layers.queries.flat)
+        unwritten = array(layers.queries.flat.new_full((1,), layers.queries.unwritten))
+        destinations = layers.queries.destinations.numpy()
+        self._for_marks = (destinations, self._queries, layers.queries.unit, unwritten)
         self._query_layout = (
             layout.num_queries_per_kv,
             layout.query_size,
@@ -45,6 +49,10 @@ class NumbaKernels:
 
     def own_attention(self, sizes: AttentionSizes) -> OwnAttention:
         return NumbaOwnAttention(self.layers, sizes)
+
+    def expect_queries(self, tokens: Tensor, tables: Tensor, rows: Tensor, places: Tensor) -> None:
+        arrays = (each.numpy() for each in (tokens, tables, rows, places))
+        record.expect(*arrays, *self._for_marks, *self._side[:3])
 
     def record(self, layer: int, query: Tensor) -> None:
         self.layers.queries.record(layer, query)

@@ -33,7 +33,7 @@ def _search(keys: Array, oldest: int, threshold: float, latest: Array, products:
             for d in range(size):
                 tile[d, j] = keys[first + j, d]
         for end in range(length, oldest, -ROWS):
-            multiply_tile(ROWS, keys, max(end - ROWS, 0), tile, similarity, 0, (0, 0))
+            multiply_tile(ROWS, keys, max(end - ROWS, 0), tile, similarity, 0, None)
             for i in range(end - 1, max(end - ROWS, oldest, 1) - 1, -1):
                 for j in range(num_lanes):
                     if similarity[i, j] > threshold and i != first + j and not latest[first + j]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from vllm_kvevict.cache import kept
 from vllm_kvevict.cache.cached_layers import CachedLayers
-from vllm_kvevict.kernels.numba.support import Array, SidePool, helper, page_layout
+from vllm_kvevict.kernels.numba.support import Array, SidePool, helper, page_layout, prefetch
 
 Part = tuple[int, int]
 """A part's offset in each head's bytes, and the items that each head holds of it."""
@@ -66,6 +66,19 @@ def read(
         own = items[done : done + count]
         for i in range(len(own)):
             own[i] = stored[i]
+        done += count
+
+
+@helper
+def fetch(
+    pool: Array, side: SidePool, pages: Array, num_pages: int, part: Part, first: int, total: int
+) -> None:
+    """Begin to load the items that `read` would."""
+    done = 0
+    while done < total:
+        start, count = _next_run(side, pages, num_pages, part, first + done, pool.itemsize)
+        for i in range(0, min(count, total - done), 64 // pool.itemsize):
+            prefetch(pool, start + i)
         done += count
 
 

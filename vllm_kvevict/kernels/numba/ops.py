@@ -3,115 +3,17 @@
 import numba
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_kvevict.cache.attention_params import AttentionParams
-from vllm_kvevict.kernels.numba.attention import LOG2_E, NEVER
 from vllm_kvevict.kernels.numba.keys import key_ranges, latest_similar
-from vllm_kvevict.kernels.numba.matmul import LANES, ROWS, multiply_tile
-from vllm_kvevict.kernels.numba.simd import exp2, greatest, larger, load, splat, store, summed
-from vllm_kvevict.kernels.numba.support import Array, array, helper, kernel, prefetch, widen
+from vllm_kvevict.kernels.numba.support import Array, array, helper, kernel
+from vllm_kvevict.kernels.numba.votes import add_votes, copy_rows, metric_panels, project
 from vllm_kvevict.kernels.torch.ops import TorchOps
 
-PREFETCH_AHEAD = 12
 MANY_QUERIES = 256
 PARTS = 4
 """So many are scored in parts, or one layer's few heads would leave threads idle."""
-
-
-@helper
-def gather(data: Array, rows: Array, first: int, size: int) -> Array:
-    """Return `size` channels of each row, followed by spare rows of zeros."""
-    found = np.empty((len(rows) + ROWS, size), np.float32)
-    copy_rows(data, rows, first, size, found)
-    for i in range(len(rows), len(found)):
-        for d in range(size):
-            found[i, d] = 0
-    return found
-
-
-@helper
-def copy_rows(data: Array, rows: Array, first: int, size: int, found: Array) -> None:
-    for i in range(len(rows)):
-        coming = (
-            rows[min(i + PREFETCH_AHEAD, len(rows) - 1)] * (data.strides[0] // data.itemsize)
-            + first
-        )
-        for d in range(0, size, 16):
-            prefetch(data, coming + d)
-        entry = data[np.uint64(rows[i]), first:]
-        out = found[i]
-        for d in range(size):
-            out[d] = widen(entry[d])
-
-
-@helper
-def add_votes(
-    keys: Array, queries: Array, num_visible: Array, total: Array, largest: Array
-) -> None:
-    """Fill `total` with one head's `attention_sum`, and `largest` too unless it is empty.
-
-    `queries` are `[queries, num_queries_per_kv, size]`. Each sees the first `num_visible` keys.
-    """
-    count, num_queries_per_kv, size = queries.shape
-    logits = np.empty((len(keys), LANES), np.float32)
-    sums = np.zeros(len(keys) * LANES, np.float32)
-    peaks = np.zeros((len(largest), LANES), np.float32)
-    tile = np.zeros((size, LANES), np.float32)
-    flat = queries.reshape(count * num_queries_per_kv, size)
-    shares = np.empty(LANES, np.float32)
-    for first in range(0, count * num_queries_per_kv, LANES):
-        num_lanes = min(LANES, count * num_queries_per_kv - first)
-        for j in range(num_lanes):
-            for d in range(size):
-                tile[d, j] = flat[first + j, d] * LOG2_E
-        end = num_visible[(first + num_lanes - 1) // num_queries_per_kv]
-        for i in range(0, end, ROWS):
-            multiply_tile(ROWS, keys, i, tile, logits, 0, (0, 0))
-        for j in range(num_lanes):
-            for i in range(num_visible[(first + j) // num_queries_per_kv], end):
-                logits[i, j] = NEVER
-        peak = splat(NEVER)
-        weight = splat(0)
-        for i in range(0, end * LANES, LANES):
-            peak = larger(load(logits, i), peak)
-        for i in range(0, end * LANES, LANES):
-            each = exp2(load(logits, i) - peak)
-            store(logits, i, each)
-            weight += each
-        store(shares, 0, weight)
-        for j in range(LANES):
-            shares[j] = (
-                1 / shares[j]
-                if j < num_lanes and num_visible[(first + j) // num_queries_per_kv]
-                else 0
-            )
-        share = load(shares, 0)
-        for i in range(0, end * LANES, LANES):
-            each = load(logits, i) * share
-            store(sums, i, load(sums, i) + each)
-            if len(largest):
-                store(peaks, i, larger(each, load(peaks, i)))
-    for i in range(len(total)):
-        total[i] = summed(load(sums, i * LANES)) / np.float32(num_queries_per_kv)
-    for i in range(len(largest)):
-        largest[i] = greatest(load(peaks, i * LANES))
-
-
-@helper
-def project(values: Array, metric: Array, out: Array) -> None:
-    """Fill `out` with each value's length under one head's `metric_panels`."""
-    panels, size, _ = metric.shape
-    products = np.empty((len(values), panels * LANES), np.float32)
-    for i in range(0, len(out), ROWS):
-        for p in range(panels):
-            multiply_tile(ROWS, values, i, metric[p], products, p * LANES, (0, 0))
-    for i in range(len(out)):
-        square = np.float32(0)
-        for d in range(size):
-            square += products[i, d] * values[i, d]
-        out[i] = np.sqrt(max(square, np.float32(0)))
 
 
 @helper
@@ -143,32 +45,26 @@ def _attention(
         ends = np.empty(high - low, np.int64)
         for q in range(low, high):
             ends[q - low] = max(num_visible[head, q] - first, 0)
-        keys = gather(data, rows[head, first:], 0, queries.shape[3])
         own = queries[head, low:high]
-        add_votes(keys, own, ends, total[part, head, first:], largest[part, head, first:])
+        sums = total[part, head, first:]
+        peaks = largest[part, head, first:]
+        add_votes(data, rows[head, first:], own.shape[2], own, 1.0, ends, sums, peaks)
 
 
 @kernel
 def _value_norms(data: Array, rows: Array, metrics: Array, out: Array) -> None:
     """Run `project` for each head. `metrics` repeat for each request."""
-    size = metrics.shape[2]
     for head in numba.prange(len(rows)):
         first = _num_padding(rows[head])
-        values = gather(data, rows[head, first:], size, size)
-        project(values, metrics[np.int64(head) % len(metrics)], out[head, first:])
+        metric = metrics[np.int64(head) % len(metrics)]
+        project(data, rows[head, first:], metric, out[head, first:])
 
 
 @kernel
 def _channels(data: Array, rows: Array, first: int, out: Array) -> None:
     size = out.shape[2]
     for head in numba.prange(len(rows)):
-        copy_rows(data, rows[head], first, size, out[head])
-
-
-def metric_panels(metric: Tensor) -> Array:
-    """Lay `[..., size, size]` out as `[heads, panels, size, LANES]`, for `project`."""
-    panels = F.pad(metric, (0, -metric.shape[-1] % LANES)).unflatten(-1, (-1, LANES))
-    return panels.transpose(-2, -3).flatten(0, -4).contiguous().numpy()
+        copy_rows(data, rows[head], 0, first, size, out[head])
 
 
 def _by_head(tensor: Tensor, num_inner_dims: int = 1) -> Array:

@@ -76,6 +76,27 @@ def _list_slots(
 
 
 @helper
+def _fetch_lists(
+    tokens: Array,
+    headers: Array,
+    sequences: Array,
+    side_tables: Array,
+    words: Array,
+    side: SidePool,
+) -> None:
+    """Begin to load the start of each sequence's list, so that they arrive together."""
+    kv_heads = side[2][0]
+    if not len(sequences):
+        return
+    for s in range(sequences[0], sequences[-1] + 1):
+        token = tokens[s // kv_heads]
+        pages = side_tables[token[c.TOKEN_REQ_INDEX]].reshape(-1)
+        part = metadata.entries_part(token[c.TOKEN_CAPACITY] - token[c.TOKEN_NUM_IMPLICIT])
+        count = min(headers[1, s], 2 * PART_SIZE)
+        metadata.fetch(words, side, pages, side_tables.shape[2], part, headers[0, s], count)
+
+
+@helper
 def _list_entries(
     tokens: Array,
     headers: Array,
@@ -152,7 +173,7 @@ def _log_totals(parts: Array, part_starts: Array, num_queries_per_kv: int, size:
 
 
 @functools.cache
-def _attention(num_queries_per_kv: int, size: int) -> Callable[..., tuple[Array, Array]]:
+def _attention(num_queries_per_kv: int, size: int) -> Callable[..., tuple[Array, Array, Array]]:
     """Return the kernel for these sizes, which it compiles in as constants."""
     width = part_width(num_queries_per_kv, size)
 
@@ -171,7 +192,7 @@ def _attention(num_queries_per_kv: int, size: int) -> Callable[..., tuple[Array,
         unit_bytes: int,
         slot_bytes: int,
         num_threads: int,
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Array, Array]:
         kv_heads = layout[0]
         unit = unit_bytes // data.itemsize
         whole_side = (origins, cache_groups, layout, unit_bytes, slot_bytes)
@@ -183,6 +204,8 @@ def _attention(num_queries_per_kv: int, size: int) -> Callable[..., tuple[Array,
             side = (origins, cache_groups, layout, unit_bytes, slot_bytes)
             begin = firsts[bounds[thread]]
             end = firsts[bounds[thread + 1]]
+            sequences = sequence_of[bounds[thread] : bounds[thread + 1]]
+            _fetch_lists(tokens, headers, sequences, side_tables, words, side)
             starts = _list_entries(
                 tokens,
                 headers,
@@ -208,7 +231,7 @@ def _attention(num_queries_per_kv: int, size: int) -> Callable[..., tuple[Array,
                 attend_part(scaled, data, listed, count, num_queries_per_kv, size, parts[p])
         out = np.empty((len(tokens) * kv_heads, num_queries_per_kv, size), np.float32)
         join_parts(parts, part_starts, out)
-        return out, _log_totals(parts, part_starts, num_queries_per_kv, size)
+        return out, parts, part_starts
 
     return kernel(attend)
 
@@ -228,20 +251,20 @@ class NumbaOwnAttention(OwnAttention):
             cache.flat_as(torch.int32).numpy(),
             cache.flat_as(torch.float32).numpy(),
         )
-        self.reset()
+        self.expect(np.empty((0, c.TOKEN_WIDTH), np.int64))
 
     def expect(self, tokens: np.ndarray) -> None:
         self.metadata.flush()
         self.host_pages.flush()
         self._tokens = np.ascontiguousarray(tokens)
         self._chosen = self._tokens[:, c.TOKEN]
-        self._pool = (*self._side, numba.get_num_threads())
+        self._pool = (*self._side, torch.get_num_threads())
         self._host = None
         if self.layers.host and tokens[:, c.TOKEN_NUM_SKETCHES].any():
             self._host = array(self.layers.host.data.flatten(1, 2))
 
     def reset(self) -> None:
-        self.expect(np.empty((0, c.TOKEN_WIDTH), np.int64))
+        self._tokens = self._tokens[:0]
 
     def attend(self, layer: int, table: Tensor, query: Tensor, scale: float, out: Tensor) -> None:
         if not len(self._tokens):
@@ -249,8 +272,9 @@ class NumbaOwnAttention(OwnAttention):
         queries = np.ascontiguousarray(array(query))
         tables = np.ascontiguousarray(table.numpy())
         step = (queries, scale, layer)
-        found, logs = self._attend(*step, tables, self._tokens, *self._for_entries, *self._pool)
+        found, *parts = self._attend(*step, tables, self._tokens, *self._for_entries, *self._pool)
         if self._host is not None:
+            logs = _log_totals(*parts, *found.shape[1:])
             recall.add_sketches(
                 *step, self._tokens, logs, found, self._host, *self._for_sketches, *self._pool
             )

@@ -3,7 +3,6 @@
 import numpy as np
 
 from vllm_kvevict.kernels import columns as c
-from vllm_kvevict.kernels.numba.ops import project
 from vllm_kvevict.kernels.numba.support import Array, helper
 from vllm_kvevict.policies import readahead as policy
 
@@ -44,16 +43,13 @@ def score(
     positions: Array,
     attention: Array,
     votes: Array,
-    values: Array,
-    metric: Array,
+    norms: Array,
     scores: Array,
 ) -> float:
     """Score a segment, but for its layer's mean value norm. Return the sum of its own norms."""
     for i in range(len(votes)):
         votes[i] = votes[i] if positions[i] >= task[c.PREFIX] else 0
     _spread(positions, votes, task[c.END] - task[c.NUM_QUERIES], scores)
-    norms = votes  # the votes have been used
-    project(values, metric, norms)
     weight = np.float32(policy.MEAN_WEIGHT / task[c.NUM_QUERIES])
     total = np.float32(0)
     for i in range(len(scores)):

@@ -6,7 +6,7 @@ import numpy as np
 from vllm_kvevict.cache import kept
 from vllm_kvevict.kernels import columns as c
 from vllm_kvevict.kernels.numba import metadata, readahead, snapkv
-from vllm_kvevict.kernels.numba.ops import add_votes, gather
+from vllm_kvevict.kernels.numba.simd import copy_floats
 from vllm_kvevict.kernels.numba.support import (
     Array,
     PageLayout,
@@ -14,8 +14,8 @@ from vllm_kvevict.kernels.numba.support import (
     helper,
     kernel,
     prefetch,
-    widen,
 )
+from vllm_kvevict.kernels.numba.votes import add_votes, project
 
 
 @helper
@@ -138,32 +138,20 @@ def _window(
     starts = np.empty((task[c.NUM_QUERIES], num_queries_per_kv), np.int64)
     for q in range(len(starts)):
         place = (task[c.END] - len(starts) + q) % task[c.BUFFER_SIZE]
-        for g in range(num_queries_per_kv):
-            page, offset = divmod(place * slots_per_query + g // per_slot, page_size)
+        for slot in range(slots_per_query):
+            page, offset = divmod(place * slots_per_query + slot, page_size)
             row = origin + pages[page] * page_stride + offset * slot_stride
-            starts[q, g] = row * unit + g % per_slot * head_size
-            for d in range(0, head_size, 16):
-                prefetch(queries, starts[q, g] + d)
+            for i in range(min(per_slot, num_queries_per_kv - slot * per_slot)):
+                starts[q, slot * per_slot + i] = row * unit + i * head_size
+                for d in range(0, head_size, 16):
+                    prefetch(queries, row * unit + i * head_size + d)
     window = np.empty((len(starts), num_queries_per_kv, head_size), np.float32)
     for q in range(len(starts)):
         for g in range(num_queries_per_kv):
-            stored = queries[starts[q, g] :]
-            own = window[q, g]
-            for d in range(head_size):
-                own[d] = widen(stored[d])
+            copy_floats(
+                queries, starts[q, g], window, (q * num_queries_per_kv + g) * head_size, head_size
+            )
     return window
-
-
-@helper
-def _scale(window: Array, scale: float, unwritten: float) -> bool:
-    """Scale the queries in place, and say whether none of them bears the mark."""
-    is_whole = True
-    for q in range(len(window)):
-        is_whole = is_whole and window[q, 0, 0] != unwritten
-    flat = window.reshape(-1)
-    for i in range(len(flat)):
-        flat[i] *= scale
-    return is_whole
 
 
 @helper
@@ -176,6 +164,13 @@ def _num_visible(positions: Array, end: int, num_queries: int) -> Array:
             count -= 1
         counts[num_queries - 1 - age] = count
     return counts
+
+
+@helper
+def _zeros(length: int, reads_ahead: bool) -> tuple[Array, Array, Array]:
+    """Return arrays for a segment's attention, and for what only `readahead` needs."""
+    more = np.zeros((2, length * reads_ahead), np.float32)
+    return np.zeros(length, np.float32), more[0], more[1]
 
 
 @kernel
@@ -210,17 +205,19 @@ def score(
         end = start + segments[segment, c.LENGTH]
         group = cache_groups[layer]
         window = _window(table, task, queries, query_layout, origins[head], group, layout)
-        if not _scale(window, scales[layer], unwritten):
-            all_recorded[0] = 0
+        for q in range(len(window)):
+            if window[q, 0, 0] == unwritten:
+                all_recorded[0] = 0
         num_visible = _num_visible(positions[start:end], task[c.END], task[c.NUM_QUERIES])
         reads_ahead = task[c.SCORER] == c.READAHEAD
-        total = np.empty(end - start, np.float32)
-        largest = np.empty((end - start) * reads_ahead, np.float32)
-        add_votes(gather(data, rows[start:end], 0, head_size), window, num_visible, total, largest)
+        total, largest, value_norms = _zeros(end - start, reads_ahead)
+        own = rows[start:end]
+        num_fetched = head_size * (1 + reads_ahead)
+        add_votes(data, own, num_fetched, window, scales[layer], num_visible, total, largest)
         if reads_ahead:
-            values = gather(data, rows[start:end], head_size, head_size)
+            project(data, own, metric[head], value_norms)
             norms[segment] = readahead.score(
-                task, positions[start:end], total, largest, values, metric[head], scores[start:end]
+                task, positions[start:end], total, largest, value_norms, scores[start:end]
             )
         else:
             snapkv.score(task, total, scores[start:end])

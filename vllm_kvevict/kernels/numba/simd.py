@@ -10,7 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 from vllm_kvevict.kernels.numba.matmul import LANES
-from vllm_kvevict.kernels.numba.support import emit_widen
+from vllm_kvevict.kernels.numba.support import Array, emit_widen, inline
 
 FLOATS, INTS = (ir.VectorType(kind, LANES) for kind in (ir.FloatType(), ir.IntType(32)))
 LEAST_POWER = -100.0
@@ -185,3 +185,25 @@ def _define(name: str) -> None:
 
 for _name in ("add", "sub", "mul"):
     _define(_name)
+
+
+@intrinsic
+def _copy_one(_: Any, source: Any, start: Any, target: Any, first: Any) -> Any:
+    """In a parallel loop, numba would drop a store through a pointer as unused."""
+
+    def generate(context: Any, b: Any, _: Any, args: Any) -> None:
+        given = context.make_array(source)(context, b, args[0]).data
+        out = context.make_array(target)(context, b, args[2]).data
+        element = emit_widen(b, source.dtype, b.load(b.gep(given, [args[1]])))
+        b.store(element, b.gep(out, [args[3]]))
+
+    return numba.void(source, numba.int64, target, numba.int64), generate
+
+
+@inline
+def copy_floats(source: Array, start: int, target: Array, first: int, count: int) -> None:
+    """Widen elements into `target`. Both indices count through their array's memory."""
+    for d in range(0, count - LANES + 1, LANES):
+        store(target, first + d, load(source, start + d))
+    for d in range(count - count % LANES, count):
+        _copy_one(source, start + d, target, first + d)

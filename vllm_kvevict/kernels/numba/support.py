@@ -64,6 +64,7 @@ def cached_njit(**options: Any) -> Callable[[Any], Any]:
 kernel = cached_njit(parallel=True, fastmath=FAST_MATH, error_model="numpy")
 helper = cached_njit(fastmath=FAST_MATH, error_model="numpy")
 """Compiled by itself. Within a kernel, each of its array expressions would be made parallel."""
+inline = numba.njit(inline="always", fastmath=FAST_MATH)
 
 
 def array(tensor: torch.Tensor) -> np.ndarray:
@@ -139,12 +140,20 @@ def _from_bits(_: Any, bits: Any) -> Any:
     return numba.float32(numba.int32), lambda _, b, __, args: b.bitcast(args[0], ir.FloatType())
 
 
+@helper
+def aligned(height: int, width: int) -> Array:
+    """Return unset floats that begin at a cache line. numba's own may begin halfway through one."""
+    whole = np.empty(height * width + 16, np.float32)
+    first = -np.int64(whole.ctypes.data) % 64 // 4
+    return whole[first : first + height * width].reshape(height, width)
+
+
 _LOG2_E = np.float32(1 / math.log(2))
 _LN_2 = np.float32(math.log(2))
 _TAYLOR = tuple(np.float32(1 / math.factorial(power)) for power in range(7, -1, -1))
 
 
-@numba.njit(inline="always", fastmath=FAST_MATH)
+@inline
 def exp(x: float) -> float:
     """Compute e to the `x <= 0`, within about 1e-7. Unlike libm's, it is vectorized in loops."""
     clipped = np.float32(-87) if x < np.float32(-87) else x

@@ -26,6 +26,9 @@ class TorchKernels:
     def update_metric(self) -> None:
         """Do nothing, as policies read `layers.mean_metric` itself."""
 
+    def expect_queries(self, tokens: Tensor, tables: Tensor, rows: Tensor, places: Tensor) -> None:
+        self.layers.queries.expect(tokens, tables, rows, places)
+
     def record(self, layer: int, query: Tensor) -> None:
         self.layers.queries.record(layer, query)
 

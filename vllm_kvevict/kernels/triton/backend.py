@@ -60,6 +60,9 @@ class TritonKernels:
     def own_attention(self, sizes: AttentionSizes) -> OwnAttention:
         return TritonOwnAttention(self.layers, sizes)
 
+    def expect_queries(self, tokens: Tensor, tables: Tensor, rows: Tensor, places: Tensor) -> None:
+        self.layers.queries.expect(tokens, tables, rows, places)
+
     def record(self, layer: int, query: Tensor) -> None:
         cache = self.layers.cache
         queries = self.layers.queries
