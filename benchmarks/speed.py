@@ -226,7 +226,7 @@ def by_policy(names: Sequence[str] = ()) -> None:
     for name in names or policies.registry():
         fields = {"kv_policy": name, "kv_capacity": CAPACITY}
         print(
-            f"| {name} | {decode_ratio(fields, 64):.2f} | {first_token_ratio(fields, 2):.2f} |",
+            f"| {name} | {decode_ratio(fields, 192):.2f} | {first_token_ratio(fields, 2):.2f} |",
             flush=True,
         )
 
