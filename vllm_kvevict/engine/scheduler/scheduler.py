@@ -162,6 +162,7 @@ class EvictingScheduler(Scheduler):
             count = token_limiter.num_new_tokens(request, state, start, count)
             if state.plan.recalls and request.status == RequestStatus.RUNNING:
                 count *= self.table.host.allows(request.request_id, state, start + count)
+        # vLLM clips a single token only for aligned chunks or several MTP modules. We refuse both.
         return super()._clip_prefill_chunk_end(request, start, count) if count > 1 else count
 
     def _allocate_slots(
