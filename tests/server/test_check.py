@@ -15,9 +15,10 @@ FAULTS = {
         "PagedCache.copy = lambda *args: None; "
         "del base.BACKENDS['numba']"  # so that torch moves the entries
     ),
-    "scored with the wrong queries": (
-        "expect = QueryBuffers.expect; "
-        "QueryBuffers.expect = lambda s, tokens, *args: expect(s, tokens.flip(0), *args)"
+    "scored with the wrong queries": (  # in both backends, so that the self-check misses it
+        "flip = lambda expect: lambda s, tokens, *args: expect(s, tokens.flip(0), *args); "
+        "QueryBuffers.expect = flip(QueryBuffers.expect); "
+        "NumbaKernels.expect_queries = flip(NumbaKernels.expect_queries)"
     ),
     "the scores differ from the policy's": (  # on the real pool alone, which the self-check misses
         "score = NumbaKernels.score; "
