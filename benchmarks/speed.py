@@ -34,6 +34,7 @@ STAGGER = INTERVAL // BATCH
 """Steps between arrivals. Each eviction then has a step of its own, which is the worst case."""
 ROUNDS = 4
 STRETCH = 32
+DECODE_STEPS = 192
 RECALL = {"kv_policy": "recall", "kv_capacity": 64}
 PEERS = ("openvino", "kvpress")
 
@@ -49,12 +50,12 @@ def rate_ratio(ours: Iterator[float], baseline: Iterator[float], steps: int) -> 
     return sum(pair[1] for pair in pairs) / sum(pair[0] for pair in pairs)
 
 
-def decode_ratio(fields: dict[str, Any] | None, steps: int) -> float:
+def decode_ratio(fields: dict[str, Any] | None) -> float:
     """Against plain requests of the same mean length, on an engine with the plugin off."""
-    plain = prompts(BATCH, CAPACITY + INTERVAL // 2 - (steps + INTERVAL) // 2)
+    plain = prompts(BATCH, CAPACITY + INTERVAL // 2 - (DECODE_STEPS + INTERVAL) // 2)
     fields = fields and fields | {"kv_delay": 0}  # so that all have evicted when timing begins
     ours = decode_steps(roomy(True), prompts(BATCH, 320) if fields else plain, fields, STAGGER)
-    return rate_ratio(ours, decode_steps(roomy(False), plain, None, STAGGER), steps)
+    return rate_ratio(ours, decode_steps(roomy(False), plain, None, STAGGER), DECODE_STEPS)
 
 
 def first_token_ratio(fields: dict[str, Any], rounds: int) -> float:
@@ -162,8 +163,8 @@ def prefill() -> None:
 def overheads() -> None:
     fields = {"kv_policy": "snapkv", "kv_capacity": CAPACITY}
     print("| Measure | Ratio |\n|---|---|")
-    print(f"| Decode rate, evicting over plain | {decode_ratio(fields, 192):.3f} |")
-    print(f"| Decode rate of plain requests, plugin on over off | {decode_ratio(None, 192):.3f} |")
+    print(f"| Decode rate, evicting over plain | {decode_ratio(fields):.3f} |")
+    print(f"| Decode rate of plain requests, plugin on over off | {decode_ratio(None):.3f} |")
     print(f"| First-token time, evicting over plain | {first_token_ratio(fields, 7):.3f} |")
 
 
@@ -226,7 +227,7 @@ def by_policy(names: Sequence[str] = ()) -> None:
     for name in names or policies.registry():
         fields = {"kv_policy": name, "kv_capacity": CAPACITY}
         print(
-            f"| {name} | {decode_ratio(fields, 192):.2f} | {first_token_ratio(fields, 2):.2f} |",
+            f"| {name} | {decode_ratio(fields):.2f} | {first_token_ratio(fields, 2):.2f} |",
             flush=True,
         )
 
