@@ -79,10 +79,15 @@ class Handler(BaseHTTPRequestHandler):
         self.send(response)
 
 
+class Server(ThreadingHTTPServer):
+    # As vLLM's. With the default of 5, the kernel resets some of the connections that come at once.
+    request_queue_size = 2048
+
+
 @contextlib.contextmanager
 def serving(reply, **config):
     """`reply(question, capacity)` gives a message, with any `finish_reason`, or an HTTP status."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", 0), Handler) as server:
         server.reply = reply
         server.config = config
         server.keys = set()
