@@ -66,6 +66,8 @@ def listening(command, port, ready="/health", env=None, cwd=None):
     """Start a server, and yield a client for it once it answers."""
     env = {**(env or os.environ), "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
     env["VLLM_LOGGING_LEVEL"] = "INFO"  # a load test in this process may have turned it down
+    # By default vLLM closes an idle connection at 5 s, when httpx may just be reusing it.
+    env["VLLM_HTTP_TIMEOUT_KEEP_ALIVE"] = "3600"
     with (
         tempfile.NamedTemporaryFile("w+") as log,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False) as client,
